@@ -1,0 +1,38 @@
+"""A transactional outbox for PostgreSQL. Names load on first use, so a producer imports no worker code."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from relay.app import App as App
+    from relay.destination import Destination as Destination
+    from relay.errors import InvalidMessage as InvalidMessage
+    from relay.errors import Pause as Pause
+    from relay.errors import Reject as Reject
+    from relay.errors import RelayError as RelayError
+    from relay.errors import Retry as Retry
+    from relay.errors import Unreachable as Unreachable
+    from relay.message import Message as Message
+    from relay.options import RouteOptions as RouteOptions
+    from relay.producer import Outgoing as Outgoing
+    from relay.producer import aenqueue as aenqueue
+    from relay.producer import enqueue as enqueue
+    from relay.producer import enqueue_many as enqueue_many
+
+_MODULES = {
+    "app": ["App"],
+    "destination": ["Destination"],
+    "errors": ["InvalidMessage", "Pause", "Reject", "RelayError", "Retry", "Unreachable"],
+    "message": ["Message"],
+    "options": ["RouteOptions"],
+    "producer": ["Outgoing", "aenqueue", "enqueue", "enqueue_many"],
+}
+_HOMES = {name: module for module, names in _MODULES.items() for name in names}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'relay' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"relay.{_HOMES[name]}"), name)
+    return value

@@ -1,0 +1,44 @@
+"""What a handler or destination raises to steer a message, and what the relay raises at its callers."""
+
+import math
+from datetime import timedelta
+
+
+class Retry(Exception):
+    """Try this message again `after` a duration, or after the route's back-off. It uses an attempt."""
+
+    def __init__(self, reason: str = "", *, after: float | str | timedelta | None = None) -> None:
+        super().__init__(reason)
+        self.after = None if after is None else seconds(after)
+
+
+class Reject(Exception):
+    """This message can never succeed: make it a dead letter now."""
+
+
+class Unreachable(Exception):
+    """The destination could not be connected to. The whole route backs off, and no attempt is used."""
+
+
+class Pause(Exception):
+    """The destination wants no more messages. The route waits for `relay routes resume`."""
+
+
+class InvalidMessage(ValueError):
+    """A message that could never be relayed. Nothing was sent to the database."""
+
+
+class RelayError(Exception):
+    """An operation that cannot go ahead. The text names the cause and the fix."""
+
+
+def seconds(duration: float | str | timedelta) -> float:
+    """A duration as users write it. One that is already over counts as zero."""
+    if isinstance(duration, str):
+        from pool import parse_duration
+
+        return parse_duration(duration)
+    value = duration.total_seconds() if isinstance(duration, timedelta) else float(duration)
+    if not math.isfinite(value):
+        raise ValueError(f"{duration} is not a duration. Give seconds, a timedelta or text such as '5m'.")
+    return max(value, 0.0)

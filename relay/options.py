@@ -1,0 +1,53 @@
+"""The relay's settings. `docs/routes.md` describes each."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pool import Duration, Secret, Size
+
+MAX_CONCURRENCY = 10_000
+
+
+def _require(holds: bool, complaint: str) -> None:
+    if not holds:
+        raise ValueError(complaint)
+
+
+@dataclass(frozen=True)
+class RelayOptions:
+    database_url: Secret | None = None
+    schema: str = "relay"
+    retention: Duration = 7 * 86_400.0
+    retention_size: Size = 512 * 1024 * 1024
+    dedupe_window: Duration = 86_400.0
+    database_timeout: Duration = 10.0
+    threads: int = 4
+    notify: bool = True
+    until_empty: bool = False
+
+    def __post_init__(self) -> None:
+        _require(0 < len(self.schema.encode()) <= 63, "schema must be 1 to 63 bytes long")
+        _require(self.threads > 0, "threads must be at least 1")
+        _require(self.database_timeout > 0, "database_timeout must be more than 0")
+
+
+@dataclass(frozen=True)
+class RouteOptions:
+    """What every route takes. A destination adds its own options to the same table."""
+
+    topics: tuple[str, ...] = ("*",)
+    to: Secret | None = None
+    timeout: Duration = 30.0
+    concurrency: int = 64
+    max_attempts: int = 35
+    backoff: Duration = 1.0
+    backoff_max: Duration = 3600.0
+    ordered: bool = True
+    on_dead: Literal["hold", "skip"] = "hold"
+    start_from: str | None = None
+
+    def __post_init__(self) -> None:
+        _require(bool(self.topics) and all(self.topics), 'topics needs a pattern, such as "order.*"')
+        _require(self.timeout > 0, "timeout must be more than 0")
+        _require(0 < self.concurrency <= MAX_CONCURRENCY, f"concurrency must be 1 to {MAX_CONCURRENCY}")
+        _require(self.max_attempts > 0, "max_attempts must be at least 1")
