@@ -1,0 +1,127 @@
+"""Layered settings, bound to dataclasses. `docs/settings.md` describes them."""
+
+import logging
+import os
+import re
+from collections.abc import Iterable, Mapping
+from functools import reduce
+from pathlib import Path
+from typing import TypeVar
+
+from pool.errors import SettingsError
+from pool.redaction import Secret, printable
+from pool.settings.binding import DEFAULT, Binder, Setting, masked
+from pool.settings.layers import Variables, flags, read_dotenv, read_toml
+from pool.settings.tree import Node
+from pool.settings.units import Duration, Size, parse_duration, parse_size
+from pool.settings.unknown import find_unknown
+
+__all__ = ["Duration", "Secret", "Setting", "Settings", "Size", "parse_duration", "parse_size"]
+
+T = TypeVar("T")
+log = logging.getLogger("pool.settings")
+
+
+class Settings:
+    """The merged layers. Each value knows where it came from."""
+
+    def __init__(
+        self, name: str, environment: str, root: Path, tree: Node, files: Iterable[Path] = ()
+    ) -> None:
+        self.name = name
+        self.environment = environment
+        self.root = root
+        self.files = tuple(files)  # those that were read
+        self._tree = tree
+        self._from_code: dict[str, Node] = {}
+        self._binder = Binder(root)
+        self._binder.know("environment")
+        self._binder.note("environment", environment, (tree.child("environment") or Node(DEFAULT)).origin)
+
+    @classmethod
+    def load(
+        cls,
+        name: str,
+        *,
+        config: Path | None = None,
+        root: Path | None = None,
+        overrides: Mapping[str, object] = {},
+        fallbacks: Mapping[str, str] = {},
+    ) -> "Settings":
+        """Reads, later winning: fallbacks, NAME.toml, NAME.ENVIRONMENT.toml, .env, variables, overrides."""
+        prefix = _prefix(name)
+        locators = (prefix + "CONFIG", prefix + "ROOT")
+        named_config, named_root = map(os.environ.get, locators)
+        config = config or (Path(named_config) if named_config else None)
+        root = Path(named_root or root or (config.parent if config else "")).absolute()
+        if not root.is_dir() and (named_root or not config):
+            raise SettingsError(f"The content root {root} is not a folder. Set {prefix}ROOT to one.")
+        base = config or root / f"{name}.toml"
+        files = [base] if config or base.exists() else []
+        process = Variables({key: value for key, value in os.environ.items() if key not in locators})
+        try:
+            dotenv = Variables(read_dotenv(root / ".env"), ".env")
+            lower = [*dotenv.fallbacks(fallbacks), *process.fallbacks(fallbacks)]
+            lower += [read_toml(file, file.name) for file in files]
+            upper = [*dotenv.prefixed(prefix), *process.prefixed(prefix), *flags(overrides)]
+            environment = _environment([*lower, *upper])
+            overlay = base.with_name(f"{base.stem}.{environment}{base.suffix}")
+            if overlay.exists():
+                files.append(overlay)
+                lower.append(read_toml(overlay, overlay.name))
+            tree = reduce(Node.under, [*lower, *upper], Node(DEFAULT))
+        except RecursionError:
+            raise SettingsError(f"The settings of {name} are nested too deeply to read.") from None
+        files += [root / ".env"] if (root / ".env").is_file() else []
+        return cls(name, environment, root, tree, [file.absolute() for file in files])
+
+    def names(self, path: str, *, known: Iterable[str] = ()) -> list[str]:
+        """The children of a table. One that means a `known` name, such as a handler's, is spelt as that is."""
+        self._binder.know(path)
+        node = self._tree.find(path) or Node(DEFAULT)
+        self._binder.expect_table(node, path)
+        spellings = {node.spelling(name): name for name in known}
+        return [spellings.get(name, name) for name in node.children or ()]
+
+    def get(self, path: str) -> object | None:
+        """One value as it was written, or None."""
+        node = self._tree.find(path)
+        if node is not None and node.value is not None:
+            self._binder.know(path)
+        return node and node.plain()
+
+    def bind(self, cls: type[T], path: str = "", *, defaults: Mapping[str, object] = {}) -> T:
+        """A dataclass from the table at `path`. `defaults` come from code and lose to every layer."""
+        node = self._tree.find(path)
+        if defaults:
+            code = Node.of(defaults, "code")
+            self._from_code[path] = self._from_code.get(path, code).under(code)
+            node = code.under(node) if node else code
+        self._binder.know(path)
+        return self._binder.options(cls, node or Node(DEFAULT), path)
+
+    def check_unknown(self, *, quiet: bool = False) -> None:
+        """After all binds, refuses a name that no class knew. A variable is only logged, unless `quiet`."""
+        for path, tree in [("", self._tree), *self._from_code.items()]:
+            for node, line in find_unknown(tree, path, self._binder.known, self._binder.whole):
+                if not node.variable:
+                    raise SettingsError(line)
+                if not quiet and node.origin.startswith(_prefix(self.name)):  # not a fallback
+                    log.warning("%s", line, extra={"event": "settings.unknown"})
+
+    def report(self) -> list[Setting]:
+        """Every bound setting, defaults too, with its origin. Secrets are masked."""
+        return [Setting(s.path, masked(s.value, s.path), s.origin) for s in self._binder.met.values()]
+
+
+def _environment(layers: list[Node]) -> str:
+    for layer in reversed(layers):
+        if node := layer.child("environment"):
+            if not (isinstance(node.value, str) and re.fullmatch(r"[\w-]{1,64}", node.value.strip())):
+                raise SettingsError(printable(f"environment must be a name such as staging ({node.origin})."))
+            return node.value.strip().lower()
+    return "production"
+
+
+def _prefix(name: str) -> str:
+    return re.sub(r"\W", "_", name).upper() + "_"
