@@ -4,16 +4,51 @@ from pkgutil import resolve_name
 
 from relay.destination import Destination
 
-BUILT_IN = {
-    "http": "relay.destinations.webhook:Webhook",
-    "https": "relay.destinations.webhook:Webhook",
-    "stdout": "relay.destinations.stdout:Stdout",
-}
+ENTRY_POINT_GROUP = "relay.destinations"
+
+# A class, the extra that installs its client, and its schemes.
+_BUILT_IN = [
+    ("webhook:Webhook", None, "http https"),
+    ("stdout:Stdout", None, "stdout"),
+    ("rabbitmq:RabbitMQ", "rabbitmq", "amqp amqps"),
+    ("kafka:Kafka", "kafka", "kafka kafkas"),
+    ("sqs:Sqs", "aws", "sqs"),
+    ("sns:Sns", "aws", "sns"),
+    ("redis:RedisStreams", "redis", "redis rediss"),
+    ("nats:JetStream", "nats", "nats natss"),
+]
+BUILT_IN = {scheme: (path, extra) for path, extra, schemes in _BUILT_IN for scheme in schemes.split()}
 
 
 def find(to: str) -> type[Destination]:
-    scheme = to.partition(":")[0].lower()
+    """Raises ValueError, whose text never quotes the address."""
+    scheme = to.strip().partition(":")[0].lower()
     if scheme not in BUILT_IN:
-        raise ValueError(f"to must start with one of: {', '.join(f'{name}:' for name in BUILT_IN)}")
-    found: type[Destination] = resolve_name(BUILT_IN[scheme])
+        return _plug_in(scheme)
+    path, extra = BUILT_IN[scheme]
+    try:
+        found: type[Destination] = resolve_name(f"{__name__}.{path}")
+    except ModuleNotFoundError as error:
+        if extra is None:
+            raise
+        raise ValueError(
+            f"{scheme}:// needs the package {error.name}. Run: pip install 'outbox-relay[{extra}]'"
+        ) from None
+    return found
+
+
+def _plug_in(scheme: str) -> type[Destination]:
+    from importlib.metadata import entry_points
+
+    installed = {entry.name.lower(): entry for entry in entry_points(group=ENTRY_POINT_GROUP)}
+    if scheme not in installed:
+        known = ", ".join(f"{name}:" for name in sorted({*BUILT_IN, *installed}))
+        raise ValueError(f"to must start with one of: {known}")
+    entry = installed[scheme]
+    try:
+        found = entry.load()
+    except Exception as error:
+        raise ValueError(f"the plug-in for {scheme}: ({entry.value}) failed to load: {error!r}") from error
+    if not (isinstance(found, type) and issubclass(found, Destination)):
+        raise ValueError(f"the plug-in for {scheme}: ({entry.value}) must be a subclass of relay.Destination")
     return found

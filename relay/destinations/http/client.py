@@ -1,0 +1,149 @@
+"""Connections to any number of origins, kept open between requests."""
+
+import asyncio
+import socket
+import ssl
+from collections.abc import Callable
+from functools import cached_property
+from ipaddress import IPv4Address, IPv6Address, ip_address
+
+from relay.destinations.http.connection import Connection, Dropped
+from relay.destinations.http.url import Origin
+from relay.destinations.network import TlsOptions, connecting, describe
+from relay.errors import Unreachable
+
+AddressCheck = Callable[[IPv4Address | IPv6Address], None]
+
+
+class HttpClient:
+    """`check_address` sees every address that a name resolves to before any is dialled, and raises to refuse.
+
+    The addresses that it saw are the ones dialled, so a second DNS answer cannot get round it.
+    An idle connection is closed after one to two `idle_seconds`, before a NAT forgets it in silence.
+    """
+
+    def __init__(
+        self,
+        tls: TlsOptions,
+        *,
+        connect_timeout: float,
+        max_idle: int,
+        idle_seconds: float = 25.0,
+        check_address: AddressCheck | None = None,
+    ) -> None:
+        self._tls = tls
+        self._connect_timeout = connect_timeout
+        self._max_idle = max_idle
+        self._idle_seconds = idle_seconds
+        self._check_address = check_address
+        self._idle: dict[Origin, list[Connection]] = {}  # least recently used first, at both levels
+        self._idle_count = 0
+        self._sweeper: asyncio.TimerHandle | None = None
+
+    async def post(self, origin: Origin, request: bytes) -> tuple[int, bytes]:
+        """Sends a whole request. Returns the status, and the reply's first bytes for `Reply` to parse.
+
+        Raises `Unreachable` or `HttpError`. Cancelling the call closes its connection.
+        """
+        connection = self._take(origin)
+        while True:
+            kept_alive = connection is not None
+            connection = connection or await self._connect(origin)
+            try:
+                status = await connection.request(request)
+            except Dropped as dropped:
+                if kept_alive:  # servers close idle connections, and ours may have crossed with that
+                    connection = None
+                    continue
+                if isinstance(dropped.__cause__, ssl.SSLError):  # TLS 1.3 refuses a client only now
+                    raise Unreachable(f"cannot connect to {origin}: {describe(dropped.__cause__)}") from None
+                raise
+            except BaseException:
+                connection.abort()
+                raise
+            if connection.open:
+                self._keep(origin, connection)
+            return status, connection.received
+
+    def close(self) -> None:
+        if self._sweeper:
+            self._sweeper.cancel()
+            self._sweeper = None
+        while self._idle:
+            self._close_oldest()
+
+    def _take(self, origin: Origin) -> Connection | None:
+        while idle := self._idle.get(origin):
+            connection = idle.pop()
+            self._idle_count -= 1
+            if not idle:
+                del self._idle[origin]
+            if connection.open:
+                return connection
+        return None
+
+    def _keep(self, origin: Origin, connection: Connection) -> None:
+        idle = self._idle[origin] = self._idle.pop(origin, [])
+        idle.append(connection)
+        self._idle_count += 1
+        if self._idle_count > self._max_idle:
+            self._close_oldest()
+        if self._sweeper is None:
+            self._sweeper = asyncio.get_running_loop().call_later(self._idle_seconds, self._sweep)
+
+    def _close_oldest(self) -> None:
+        origin, idle = next(iter(self._idle.items()))
+        idle.pop(0).abort()
+        self._idle_count -= 1
+        if not idle:
+            del self._idle[origin]
+
+    def _sweep(self) -> None:
+        before, self._idle, self._idle_count, self._sweeper = self._idle, {}, 0, None
+        for origin, idle in before.items():
+            for connection in idle:
+                if connection.open and connection.used_lately:
+                    connection.used_lately = False
+                    self._keep(origin, connection)
+                else:
+                    connection.abort()
+
+    async def _connect(self, origin: Origin) -> Connection:
+        async with connecting(str(origin), self._connect_timeout):
+            *others, last = await self._resolve(origin)
+            patience = self._connect_timeout
+            for address in others:
+                patience /= 2  # a silent address leaves time for the next
+                try:
+                    return await asyncio.wait_for(self._dial(origin, address), patience)
+                except ssl.SSLError:
+                    raise
+                except OSError:
+                    continue
+            return await self._dial(origin, last)
+
+    async def _resolve(self, origin: Origin) -> list[str]:
+        loop = asyncio.get_running_loop()
+        found = await loop.getaddrinfo(origin.host, origin.port, type=socket.SOCK_STREAM)
+        addresses = list(dict.fromkeys(str(entry[4][0]) for entry in found))
+        if self._check_address:
+            for address in addresses:
+                self._check_address(ip_address(address))
+        return addresses
+
+    async def _dial(self, origin: Origin, address: str) -> Connection:
+        secure = origin.scheme == "https"
+        _, connection = await asyncio.get_running_loop().create_connection(
+            Connection,
+            address,
+            origin.port,
+            ssl=self._tls_context if secure else None,
+            server_hostname=origin.host.rstrip(".") if secure else None,
+        )
+        if not connection.open:
+            raise ConnectionError("the server closed the connection at once")
+        return connection
+
+    @cached_property
+    def _tls_context(self) -> ssl.SSLContext:
+        return self._tls.tls_context()

@@ -1,0 +1,118 @@
+"""One HTTP connection, carrying one request at a time."""
+
+import asyncio
+from contextlib import suppress
+from typing import cast
+
+from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
+
+MAX_REPLY_BYTES = 64 * 1024
+LINGER_SECONDS = 10.0
+
+
+class HttpError(Exception):
+    """A request that may have arrived, and was not acknowledged."""
+
+
+class Dropped(HttpError):
+    """The connection ended before the first byte of a reply. Its `__cause__` may say why."""
+
+
+class Reply:
+    """The headers and body of a reply. Only failures need them, so they are parsed on demand."""
+
+    def __init__(self, received: bytes) -> None:
+        self.status = 0  # until all the headers of a final reply are in
+        self.headers: dict[str, str] = {}
+        self.body = b""
+        self._parser = HttpResponseParser(self)
+        with suppress(HttpParserError, HttpParserUpgrade):
+            self._parser.feed_data(received)
+        del self._parser
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self.headers[name.decode("latin-1").lower()] = value.decode("latin-1").strip()
+
+    def on_headers_complete(self) -> None:
+        if not self.status and (status := self._parser.get_status_code()) >= 200:
+            self.status = status
+
+    def on_body(self, body: bytes) -> None:
+        self.body += body
+
+
+class Connection(asyncio.Protocol):
+    def __init__(self) -> None:
+        self.open = True
+        self.used_lately = True
+        self.received = b""
+        self._loop = asyncio.get_running_loop()
+        self._parser = HttpResponseParser(self)
+        self._status: asyncio.Future[int] | None = None
+
+    def request(self, data: bytes) -> asyncio.Future[int]:
+        """The status of the reply, once it is complete. `received` then holds its bytes."""
+        self.used_lately = True
+        self.received = b""
+        status = self._status = self._loop.create_future()
+        self._transport.write(data)
+        return status
+
+    def abort(self) -> None:
+        self.open = False
+        self._transport.abort()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        self.received += data
+        try:
+            self._parser.feed_data(data)
+        except (HttpParserError, HttpParserUpgrade):
+            self._cut_short(HttpError("the reply is not HTTP/1.1"))
+        if len(self.received) > MAX_REPLY_BYTES:
+            self._cut_short(HttpError(f"the reply's headers are over {MAX_REPLY_BYTES} bytes"))
+
+    def eof_received(self) -> None:
+        self.connection_lost(None)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        error = (HttpError if self.received else Dropped)("the connection closed without a reply")
+        error.__cause__ = exc
+        self._cut_short(error)
+
+    def on_message_begin(self) -> None:
+        if self._status is None:  # unasked for, and must not pass for the next request's reply
+            self.abort()
+
+    def on_message_complete(self) -> None:
+        status = self._parser.get_status_code()
+        waiting = self._status
+        if status < 200 or waiting is None:
+            return
+        self._status = None
+        if not waiting.done():
+            waiting.set_result(status)
+        if self._transport.get_write_buffer_size():
+            self._answered_early(status)
+        elif not self._parser.should_keep_alive():
+            self.open = False
+            self._transport.close()
+
+    def _answered_early(self, status: int) -> None:
+        """A server may accept a request first and read its body afterwards."""
+        self.open = False
+        self._transport.close()
+        self._loop.call_later(LINGER_SECONDS if status < 300 else 0, self._transport.abort)
+
+    def _cut_short(self, error: HttpError) -> None:
+        """Nothing more will be read. A reply whose headers are all in still counts."""
+        self.abort()
+        waiting, self._status = self._status, None
+        if waiting is None or waiting.done():
+            return
+        if status := Reply(self.received).status:
+            waiting.set_result(status)
+        else:
+            waiting.set_exception(error)

@@ -1,0 +1,38 @@
+"""What a reply other than 2xx means for the message."""
+
+import time
+from contextlib import suppress
+from email.utils import mktime_tz, parsedate_tz
+from http import HTTPStatus
+
+from relay.destinations.http import HttpError, Origin, Reply, Url
+from relay.errors import Pause, Retry
+
+MAX_RETRY_AFTER = 86_400.0
+
+
+def failure(origin: Origin, status: int, received: bytes) -> Exception:
+    """The text quotes nothing of the reply's body, since error pages repeat the request's path."""
+    headers = Reply(received).headers
+    text = f"{origin} answered {status}"
+    with suppress(ValueError):
+        text += f" {HTTPStatus(status).phrase}"
+    if status == HTTPStatus.GONE:
+        return Pause(text)
+    if status < 400 and "location" in headers:
+        text += ", a redirect"
+        with suppress(ValueError):
+            text += f" to {Url.parse(headers['location']).origin}"
+        text += ". Redirects are not followed: use the final address."
+    after = retry_after(headers.get("retry-after", ""))
+    return HttpError(text) if after is None else Retry(text, after=after)
+
+
+def retry_after(value: str) -> float | None:
+    """Seconds to wait. None leaves it to the back-off, so that "0" cannot burn every attempt at once."""
+    try:
+        date = parsedate_tz(value)
+        seconds = mktime_tz(date) - time.time() if date else float(value)
+    except (ValueError, OverflowError):
+        return None
+    return min(seconds, MAX_RETRY_AFTER) if seconds > 0 else None

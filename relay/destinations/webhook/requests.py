@@ -1,0 +1,146 @@
+"""The bytes of a webhook request: its headers, signature and body."""
+
+import hmac
+import re
+from base64 import b64decode
+from binascii import b2a_base64
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from string import punctuation
+from time import time
+from urllib.parse import quote
+from uuid import NAMESPACE_OID, uuid5
+
+from relay.destinations.envelope import envelope
+from relay.destinations.http import Url
+from relay.message import Message
+
+JSON = "content-type: application/json\r\n"
+BYTES = "content-type: application/octet-stream\r\n"
+FRAMING = r"host|content-length|transfer-encoding|connection|keep-alive|upgrade|te|trailer|expect"
+CLOUDEVENTS = frozenset(
+    f"ce-{name}"
+    for name in ("specversion", "id", "source", "type", "time", "partitionkey", "datacontenttype")
+)
+
+_is_reserved = re.compile(rf"{FRAMING}|(webhook|relay|proxy)-.*").fullmatch
+_is_name = re.compile(r"[0-9A-Za-z!#$%&'*+.^_`|~-]+").fullmatch
+_is_value = re.compile(r"(?! )[ -~]*(?<! )").fullmatch
+_needs_no_escape = re.compile(r"[!#$&-~]*").fullmatch
+_SAFE = punctuation.replace("%", "").replace('"', "")
+
+
+class Requests:
+    """Writes the requests for one URL. Whatever is the same in all of them is prepared once."""
+
+    def __init__(
+        self,
+        url: Url,
+        secrets: Sequence[str] = (),
+        headers: Mapping[str, str] | None = None,
+        *,
+        cloudevents_source: str | None = None,
+    ) -> None:
+        self._signers = [hmac.new(_key(secret), digestmod="sha256") for secret in secrets]
+        self._cloudevents = cloudevents_source is not None
+        fixed = {"user-agent": "outbox-relay"}
+        if url.authorization:
+            fixed["authorization"] = url.authorization
+        fixed |= _checked(headers or {})
+        self._taken = frozenset(map(_folded, fixed))
+        if cloudevents_source is not None:
+            if clash := self._taken & CLOUDEVENTS:
+                raise ValueError(f"headers cannot set {min(clash)}, which the relay writes itself")
+            fixed |= {"ce-specversion": "1.0", "ce-source": _escaped(cloudevents_source)}
+            self._taken |= CLOUDEVENTS
+        self._start = url.request_start + "".join(f"{name}: {value}\r\n" for name, value in fixed.items())
+        self._json, self._bytes = ("", "") if "content-type" in fixed else (JSON, BYTES)
+
+    def single(self, message: Message) -> bytes:
+        lines = self._bytes if message.binary else self._json
+        if headers := message.headers:
+            lines = self._message_headers(headers, lines)
+        if message.key is not None:
+            lines += f"relay-key: {_escaped(message.key)}\r\n"
+        if self._cloudevents:
+            lines += _cloudevent(message)
+        return self._request(message.id_text, lines + _topic_line(message.topic), message.body)
+
+    def batch(self, messages: Sequence[Message]) -> bytes:
+        batch_id = uuid5(NAMESPACE_OID, "".join([message.id_text for message in messages]))
+        return self._request(str(batch_id), self._json, b"[%b]" % b",".join(map(envelope, messages)))
+
+    def _request(self, webhook_id: str, lines: str, body: bytes) -> bytes:
+        now = str(int(time()))
+        if self._signers:
+            signed = f"{webhook_id}.{now}.".encode() + body
+            lines += "webhook-signature:"
+            for signer in self._signers:
+                signer = signer.copy()
+                signer.update(signed)
+                lines += f" v1,{b2a_base64(signer.digest(), newline=False).decode()}"
+            lines += "\r\n"
+        return (
+            f"{self._start}webhook-id: {webhook_id}\r\nwebhook-timestamp: {now}\r\n"
+            f"{lines}content-length: {len(body)}\r\n\r\n"
+        ).encode() + body
+
+    def _message_headers(self, headers: Mapping[str, str], content_type: str) -> str:
+        """A header that may not go under its own name goes as `relay-header-NAME`."""
+        lines = ""
+        taken = set(self._taken)
+        for name, value in headers.items():
+            folded = _folded(name)
+            if folded in taken or _is_reserved(folded) or not _is_name(name):
+                name = f"relay-header-{quote(name, safe='')}"
+            elif name.lower() == "content-type":
+                content_type = ""
+            taken.add(folded)
+            lines += f"{name}: {value if _is_value(value) else _escaped(value)}\r\n"
+        return content_type + lines
+
+
+def _key(secret: str) -> bytes:
+    try:
+        text = secret.strip().removeprefix("whsec_").rstrip("=")
+        if key := b64decode(text + "=" * (-len(text) % 4), validate=True):
+            return key
+    except ValueError:
+        pass
+    raise ValueError(
+        'secret must be whsec_ and then base64. Make one: echo "whsec_$(openssl rand -base64 32)"'
+    )
+
+
+def _checked(headers: Mapping[str, str]) -> dict[str, str]:
+    for name, value in headers.items():
+        if not _is_name(name):
+            raise ValueError(f"headers has {name!r}, which is not a valid name for an HTTP header")
+        if _is_reserved(_folded(name)):
+            raise ValueError(f"headers cannot set {name}, which the relay keeps for itself")
+        if not _is_value(value.strip()):
+            raise ValueError(f"headers.{name} must be one line of printable ASCII")
+    return {name.lower(): value.strip() for name, value in headers.items()}
+
+
+def _folded(name: str) -> str:
+    """CGI and WSGI servers make one name of `webhook_id` and `Webhook-Id`."""
+    return name.lower().replace("_", "-")
+
+
+def _escaped(text: str) -> str:
+    """Percent-encoding as CloudEvents has it: `%`, `"`, spaces and all but printable ASCII."""
+    return text if _needs_no_escape(text) else quote(text, safe=_SAFE)
+
+
+@lru_cache(maxsize=1024)
+def _topic_line(topic: str) -> str:
+    return f"relay-topic: {_escaped(topic)}\r\n"
+
+
+def _cloudevent(message: Message) -> str:
+    lines = (
+        f"ce-id: {message.id_text}\r\nce-type: {_escaped(message.topic)}\r\n"
+        f"ce-time: {message.enqueued_at.isoformat()}\r\n"
+    )
+    return lines + f"ce-partitionkey: {_escaped(message.key)}\r\n" if message.key else lines
