@@ -27,6 +27,7 @@ class RelayOptions:
 
     def __post_init__(self) -> None:
         _require(0 < len(self.schema.encode()) <= 63, "schema must be 1 to 63 bytes long")
+        _require(self.schema.isprintable() and "$" not in self.schema, "schema must be printable, with no $")
         _require(self.threads > 0, "threads must be at least 1")
         _require(self.database_timeout > 0, "database_timeout must be more than 0")
 

@@ -1,0 +1,1 @@
+"""The schema and every statement. This folder is installed as `relay.sql`."""

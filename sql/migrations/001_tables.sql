@@ -1,4 +1,4 @@
--- The tables. {schema} stands for the quoted name of the schema, here and in every other file.
+-- The tables. Names in braces are filled in by relay/store/sql_files.py, here and in every other file.
 
 -- Producers write here, and need rights on nothing else.
 CREATE TABLE {schema}.outbox (
@@ -56,7 +56,8 @@ CREATE TABLE {schema}.message (
     payload       json,
     payload_bytes bytea
 ) WITH (autovacuum_vacuum_scale_factor = 0.05, vacuum_truncate = off);
-CREATE INDEX message_lane ON {schema}.message (lane, seq) WHERE lane IS NOT NULL;
+-- Reading a key asks for `seq + 0`, so that no statistics can talk the planner into the primary key.
+CREATE INDEX message_lane ON {schema}.message (lane, (seq + 0)) WHERE lane IS NOT NULL;
 CREATE INDEX message_unrouted ON {schema}.message (seq) WHERE routes = '{}';
 
 -- Set only under the intake lock. Unlike a counter row, a sequence leaves no dead versions.
@@ -87,6 +88,7 @@ CREATE TABLE {schema}.route (
     likes             text[] NOT NULL DEFAULT '{}',
     regexes           text[] NOT NULL DEFAULT '{}',
     ordered           boolean NOT NULL,
+    dead_holds_key    boolean NOT NULL,
     paused            boolean NOT NULL DEFAULT false,
     -- While set, the route has yet to be given the unrouted messages, or the history, after this seq.
     unrouted_after    bigint,

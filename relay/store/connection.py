@@ -1,0 +1,56 @@
+"""How the relay connects, and how it words a failure to."""
+
+from typing import Any
+
+import psycopg
+from psycopg.conninfo import conninfo_to_dict
+
+from relay.errors import RelayError
+
+DEFAULTS = {
+    "application_name": "relay",
+    "connect_timeout": 10,
+    "keepalives_idle": 10,
+    "keepalives_interval": 5,
+    "keepalives_count": 3,
+    "tcp_user_timeout": 25_000,
+}
+
+
+def parameters(url: str) -> dict[str, Any]:
+    """What to pass to psycopg. Nothing is prepared and no session is changed, so any pooler will do."""
+    scheme, separator, rest = url.partition("://")
+    if separator:
+        url = f"{scheme.lower().partition('+')[0]}://{rest}"  # SQLAlchemy's URLs name a driver
+    try:
+        given = conninfo_to_dict(url)
+    except (psycopg.ProgrammingError, UnicodeError):
+        # libpq's own message quotes the text, password and all.
+        raise RelayError(
+            "database_url is not a PostgreSQL URL. Write it as postgresql://user:password@host:5432/database, "
+            "with special characters percent-encoded."
+        ) from None
+    if "@" in str(given.get("host", "")).lstrip("@"):
+        raise RelayError("database_url has more than one @. Write the one in the password as %40.")
+    if not str(given.get("port", "0")).replace(",", "0").isdigit():
+        raise RelayError("database_url has a port that is no number. Percent-encode a / or : in the password.")
+    return DEFAULTS | given | {"client_encoding": "utf8", "autocommit": True, "prepare_threshold": None}
+
+
+def connect(url: str) -> psycopg.Connection:
+    """A blocking connection, for commands."""
+    try:
+        conn = psycopg.connect(**parameters(url), cursor_factory=psycopg.RawCursor)
+    except psycopg.OperationalError as error:
+        raise Unavailable(f"Cannot connect to the database: {one_line(error)}. Check database_url.") from None
+    conn.isolation_level = psycopg.IsolationLevel.READ_COMMITTED
+    return conn
+
+
+class Unavailable(RelayError):
+    """The database did not answer, or refused. The call may or may not have taken effect."""
+
+
+def one_line(error: psycopg.Error) -> str:
+    """The server's details can quote a row, so only the main message is kept."""
+    return error.diag.message_primary or str(error).strip().partition("\n")[0] or type(error).__name__

@@ -1,0 +1,50 @@
+"""Reads the files of `sql/` and fills in the names in braces."""
+
+import re
+from functools import cache
+from pathlib import Path
+
+from psycopg.sql import Identifier, Literal
+
+import relay.sql
+
+FOLDER = Path(relay.sql.__file__).parent
+
+# A queue's statistics are always wrong, so plans are pinned: index scans in nested loops, planned once.
+_SCANNING = "SET search_path = {schema}, pg_temp SET jit = off SET work_mem = '32MB'"
+_PLANNER = ("seqscan", "bitmapscan", "hashjoin", "mergejoin")
+_PINNED = " ".join(
+    [_SCANNING, "SET plan_cache_mode = force_generic_plan", *(f"SET enable_{plan} = off" for plan in _PLANNER)]
+)
+_UNPINNED = " ".join([_SCANNING, *(f"SET enable_{plan} = on" for plan in _PLANNER)])
+
+
+def fill(text: str, schema: str, **numbers: int) -> str:
+    quoted = Identifier(schema).as_string()
+    names = {
+        "schema": quoted,
+        "schema_text": Literal(quoted).as_string(),
+        "outbox": Literal(f"{quoted}.outbox").as_string(),
+        "pinned": _PINNED.format(schema=quoted),
+        "scanning": _UNPINNED.format(schema=quoted),
+    } | {name: str(number) for name, number in numbers.items()}
+    return re.sub(r"\{(\w+)\}", lambda found: names.get(found[1], found[0]), text)
+
+
+def read_folder(name: str) -> list[str]:
+    return [path.read_text("utf-8") for path in sorted((FOLDER / name).glob("*.sql"))]
+
+
+@cache
+def _statements() -> dict[str, str]:
+    found: dict[str, str] = {}
+    for text in read_folder("statements"):
+        parts = re.split(r"^-- name: (\w+)\n", text, flags=re.MULTILINE)
+        found.update(zip(parts[1::2], parts[2::2], strict=True))
+    return found
+
+
+@cache
+def statement(name: str, schema: str, **numbers: int) -> str:
+    """The statement under `-- name: NAME` in `sql/statements`. Its parameters are $1, $2 and so on."""
+    return fill(_statements()[name], schema, **numbers).strip()

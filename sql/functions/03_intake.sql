@@ -1,0 +1,174 @@
+-- Intake moves outbox rows to the log and records what each route now owes. There is no cursor:
+-- a late commit is a row that is still in the outbox.
+
+-- The next rows in the order they were enqueued. A delayed message counts as enqueued when it came due.
+CREATE OR REPLACE FUNCTION {schema}.next_rows(wanted integer, passed tid[], held_keys text[]) RETURNS tid[]
+LANGUAGE plpgsql {pinned} AS $$
+DECLARE
+    moment timestamptz := clock_timestamp();
+BEGIN
+    -- One statement, so that both kinds are read in one snapshot.
+    RETURN (
+        WITH open AS NOT MATERIALIZED (
+            SELECT ctid AS place, position, created_at, deliver_at FROM outbox
+            WHERE passed IS NULL OR (ctid <> ALL(passed) AND (key = ANY(held_keys)) IS NOT TRUE)
+        ), ready AS NOT MATERIALIZED (
+            SELECT * FROM open WHERE deliver_at IS NULL OR deliver_at <= created_at ORDER BY position LIMIT wanted
+        ), come_due AS (
+            SELECT * FROM open WHERE deliver_at > created_at AND deliver_at <= moment
+            ORDER BY deliver_at, position LIMIT wanted
+        )
+        SELECT CASE WHEN NOT EXISTS (SELECT FROM come_due) THEN ARRAY(SELECT place FROM ready) ELSE ARRAY(
+            SELECT place FROM (
+                -- The running maximum keeps these in order even if the clock stepped back.
+                SELECT place, position, max(created_at) OVER (ORDER BY position) AS enqueued FROM ready
+                UNION ALL
+                SELECT place, position, deliver_at FROM come_due
+            ) both_kinds ORDER BY enqueued, position LIMIT wanted
+        ) END);
+END $$;
+
+-- Deletes those of the locked rows whose dedupe key was seen within the window.
+CREATE OR REPLACE FUNCTION {schema}.drop_duplicates(places tid[], window_seconds float8) RETURNS void
+LANGUAGE plpgsql {pinned} AS $$
+BEGIN
+    WITH keyed AS (
+        SELECT place, dedupe_key, row_number() OVER (PARTITION BY dedupe_key COLLATE "C" ORDER BY n) AS nth
+        FROM unnest(places) WITH ORDINALITY picked(place, n) JOIN outbox ON outbox.ctid = place
+        WHERE dedupe_key IS NOT NULL
+    ), fresh AS (
+        INSERT INTO dedupe SELECT dedupe_key, now() FROM keyed WHERE nth = 1
+        ON CONFLICT (key) DO UPDATE SET taken_at = now()
+        WHERE dedupe.taken_at < now() - make_interval(secs => window_seconds)
+        RETURNING key
+    )
+    DELETE FROM outbox WHERE ctid = ANY(ARRAY(
+        SELECT place FROM keyed WHERE nth > 1 OR dedupe_key NOT IN (SELECT key FROM fresh)));
+END $$;
+
+-- Moves locked rows to the log, in the order given.
+CREATE OR REPLACE FUNCTION {schema}.append(places tid[], their_topics text[]) RETURNS void
+LANGUAGE plpgsql {pinned} AS $$
+DECLARE
+    base bigint := coalesce(pg_sequence_last_value('last_seq'), 0);
+    bytes_before bigint := coalesce(pg_sequence_last_value('log_bytes'), 0);
+    moment timestamptz := clock_timestamp();
+    -- Each topic's routes, as array literals.
+    keyless jsonb;
+    keyed jsonb;
+    bytes bigint;
+BEGIN
+    SELECT jsonb_object_agg(topic, ids::text), jsonb_object_agg(topic, signed_ids::text) INTO keyless, keyed
+    FROM (
+        SELECT topic, array_agg(id) AS ids, array_agg(CASE WHEN ordered THEN -id ELSE id END) AS signed_ids
+        FROM route, LATERAL (SELECT * FROM unnest(their_topics) topic WHERE matches(topic, likes, regexes) OFFSET 0) t
+        GROUP BY topic
+    ) audiences;
+
+    WITH logged AS (
+        INSERT INTO message
+        SELECT base + n, hashtextextended(key COLLATE "C", 0) | (1::bigint << 63), bytes_before, created_at, moment, id,
+            -- 200 stands for the row's own columns and its index entries.
+            200 + coalesce(octet_length(payload::text), octet_length(payload_bytes)) + octet_length(topic)
+                + coalesce(octet_length(key), 0) + coalesce(octet_length(headers::text), 0),
+            only_route IS NOT NULL,
+            CASE WHEN only_route IS NULL
+                THEN coalesce((CASE WHEN key IS NULL THEN keyless ELSE keyed END ->> topic)::integer[], '{}')
+                ELSE ARRAY(SELECT CASE WHEN ordered AND key IS NOT NULL THEN -r.id ELSE r.id END
+                           FROM route r WHERE r.id = only_route)
+            END,
+            topic, key, headers, payload, payload_bytes
+        FROM unnest(places) WITH ORDINALITY picked(place, n) JOIN outbox ON outbox.ctid = place
+        RETURNING seq, lane, routes, size
+    ), owed AS (
+        INSERT INTO run (route, lane, first_seq, last_seq, size, due)
+        -- The microseconds keep the runs of one intake in the order of their first messages.
+        SELECT abs(route), coalesce(key_lane, max(seq)), min(seq), max(seq), count(*),
+            moment - (base + cardinality(places) - min(seq)) * interval '1 microsecond'
+        FROM (SELECT unnest(routes) AS route, seq, lane FROM logged) deliveries,
+            LATERAL (SELECT CASE WHEN route < 0 THEN lane END AS key_lane) kind
+        GROUP BY route, key_lane
+        ORDER BY 1, 2 -- whoever waits for runs locks them in this order
+        ON CONFLICT (route, lane) DO UPDATE SET last_seq = excluded.last_seq, size = run.size + excluded.size
+    )
+    SELECT coalesce(sum(size), 0) INTO bytes FROM logged;
+
+    DELETE FROM outbox WHERE ctid = ANY(places);
+    PERFORM setval('last_seq', base + cardinality(places)), setval('log_bytes', bytes_before + bytes);
+END $$;
+
+-- Takes in up to `wanted` rows. `more` says that another intake would probably find some.
+CREATE OR REPLACE FUNCTION {schema}.intake(
+    wanted integer, dedupe_seconds float8, OUT taken integer, OUT more boolean
+) LANGUAGE plpgsql {pinned} AS $$
+DECLARE
+    byte_limit CONSTANT bigint := 8e6;
+    places tid[];
+    locked tid[];
+    passed tid[];
+    held_keys text[];
+    topics text[];
+    bytes bigint;
+    any_dedupe boolean;
+BEGIN
+    taken := 0;
+    more := false;
+    -- One at a time, so the log has no gap that fills later. Whoever has the lock comes back for the rest.
+    IF NOT pg_try_advisory_xact_lock(lock_key('intake')) THEN
+        RETURN;
+    END IF;
+    IF catch_up(wanted) THEN
+        more := true;
+        RETURN;
+    END IF;
+
+    FOR pass IN 1..20 LOOP
+        places := next_rows(wanted, passed, held_keys);
+        EXIT WHEN places = '{}';
+        SELECT array_agg(place), array_agg(DISTINCT topic COLLATE "C"), sum(stored), bool_or(dedupe_key IS NOT NULL)
+        INTO locked, topics, bytes, any_dedupe
+        FROM (
+            SELECT ctid AS place, topic, dedupe_key,
+                coalesce(pg_column_size(payload), pg_column_size(payload_bytes)) AS stored
+            FROM outbox WHERE ctid = ANY(places) FOR UPDATE SKIP LOCKED
+        ) mine;
+        more := cardinality(places) = wanted;
+
+        IF locked IS NULL OR cardinality(locked) < cardinality(places) THEN
+            -- A row that someone else has locked holds back the later rows of its key, and no others.
+            SELECT array_agg(place ORDER BY n) FILTER (WHERE NOT held),
+                passed || array_agg(place) FILTER (WHERE key IS NULL),
+                held_keys || array_agg(DISTINCT key) FILTER (WHERE key IS NOT NULL)
+            INTO places, passed, held_keys
+            FROM (
+                SELECT place, n, key, CASE WHEN key IS NULL THEN skipped
+                    ELSE bool_or(skipped) OVER (PARTITION BY key ORDER BY n) END AS held
+                FROM (
+                    SELECT place, n, key, place NOT IN (SELECT unnest(locked)) AS skipped
+                    FROM unnest(places) WITH ORDINALITY picked(place, n) LEFT JOIN outbox ON outbox.ctid = place
+                ) tried
+                -- A row that changed since it was picked has lost its place in line: pick again.
+                WHERE cardinality(places) = (SELECT count(*) FROM outbox WHERE ctid = ANY(places))
+            ) judged;
+            passed := coalesce(passed, '{}');
+            CONTINUE WHEN places IS NULL;
+        END IF;
+
+        IF bytes > byte_limit THEN
+            more := true;
+            places := ARRAY(
+                SELECT place FROM (
+                    SELECT place, n, sum(coalesce(pg_column_size(payload), pg_column_size(payload_bytes)))
+                        OVER (ORDER BY n) AS total
+                    FROM unnest(places) WITH ORDINALITY picked(place, n) JOIN outbox ON outbox.ctid = place
+                ) sized WHERE total <= byte_limit OR n = 1 ORDER BY n);
+        END IF;
+        IF any_dedupe THEN
+            PERFORM drop_duplicates(places, dedupe_seconds);
+        END IF;
+        PERFORM append(places, topics);
+        taken := cardinality(places);
+        RETURN;
+    END LOOP;
+    more := false;
+END $$;

@@ -1,0 +1,55 @@
+-- What hosts and workers call. The logic is in ../functions.
+
+-- name: describe_session
+SELECT pg_backend_pid(), current_setting('default_transaction_isolation') = 'read committed',
+    current_setting('max_prepared_transactions')::integer > 0;
+
+-- name: register
+SELECT {schema}.register($1::jsonb);
+
+-- name: join
+SELECT {schema}.join_relay($1, $2, $3, $4, $5, $6::jsonb, $7, $8::bigint[]);
+
+-- name: exchange
+CALL {schema}.exchange(
+    $1, $2, $3, $4, $5, $6::integer[], $7::integer[], $8::integer[], $9, $10, NULL, NULL, NULL, NULL);
+
+-- name: settle
+SELECT {schema}.settle(
+    $1, $2, $3::integer[], $4::bigint[], $5::bigint[], $6::bigint[], $7::integer[], $8::integer[], $9::json);
+
+-- name: next_suspects
+SELECT * FROM {schema}.next_suspects($1::integer[]);
+
+-- name: report_route
+UPDATE {schema}.route SET
+    last_error = coalesce($2, last_error),
+    last_error_at = CASE WHEN $2 IS NULL THEN last_error_at ELSE now() END,
+    unreachable_since = CASE WHEN $3 THEN coalesce(unreachable_since, now()) END,
+    paused = paused OR $4
+WHERE id = $1;
+
+-- name: beat
+SELECT * FROM {schema}.beat($1::text[], $2::text[], $3);
+
+-- name: evict
+SELECT {schema}.evict($1, $2::timestamptz, $3::integer[], $4::bigint[], $5);
+
+-- name: poll
+SELECT * FROM {schema}.poll($1::integer[]);
+
+-- name: unfinished
+SELECT * FROM {schema}.unfinished($1::integer[]);
+
+-- name: prune
+SELECT {schema}.prune($1, $2, $3, $4);
+
+-- name: outbox_oid
+SELECT {outbox}::regclass::oid::bigint;
+
+-- name: ask_for_notify
+-- Fails while another host has the lock, or a producer's open transaction has passed the trigger.
+SELECT pg_try_advisory_lock({outbox}::regclass::oid::integer, 0);
+
+-- name: stop_asking_for_notify
+SELECT pg_advisory_unlock({outbox}::regclass::oid::integer, 0);
