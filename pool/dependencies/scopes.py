@@ -11,6 +11,7 @@ from typing import Any, Self, TypeVar
 from pool.dependencies.graph import Graph, Needs, Node, is_async, name_of, refuse_scoped
 from pool.dependencies.registry import Registry
 from pool.errors import DependencyError
+from pool.logs import log_context
 
 T = TypeVar("T")
 log = logging.getLogger("pool.dependencies")
@@ -90,7 +91,12 @@ class Scopes:
             if node.key not in self._singletons:
                 if self._closed:
                     raise DependencyError(f"{name_of(node.key)} was asked for after the host had stopped.")
-                self._singletons[node.key] = await self._root._make(node)
+                # Tasks that the factory starts must not log as the message that happened to come first.
+                token = log_context.set(None)
+                try:
+                    self._singletons[node.key] = await self._root._make(node)
+                finally:
+                    log_context.reset(token)
             return self._singletons[node.key]
 
 

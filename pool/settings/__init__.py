@@ -12,7 +12,7 @@ from pool.errors import SettingsError
 from pool.redaction import Secret, printable
 from pool.settings.binding import DEFAULT, Binder, Setting, masked
 from pool.settings.layers import Variables, flags, read_dotenv, read_toml
-from pool.settings.tree import Node
+from pool.settings.tree import Node, join
 from pool.settings.units import Duration, Size, parse_duration, parse_size
 from pool.settings.unknown import find_unknown
 
@@ -35,7 +35,7 @@ class Settings:
         self._tree = tree
         self._from_code: dict[str, Node] = {}
         self._binder = Binder(root)
-        self._binder.know("environment")
+        self._binder.know("", "environment")
         self._binder.note("environment", environment, (tree.child("environment") or Node(DEFAULT)).origin)
 
     @classmethod
@@ -76,28 +76,24 @@ class Settings:
         return cls(name, environment, root, tree, [file.absolute() for file in files])
 
     def names(self, path: str, *, known: Iterable[str] = ()) -> list[str]:
-        """The children of a table. One that means a `known` name, such as a handler's, is spelt as that is."""
-        self._binder.know(path)
-        node = self._tree.find(path) or Node(DEFAULT)
+        """The children of a table. One that means a `known` name, such as a handler's, is spelt so."""
+        node = self._find(path) or Node(DEFAULT)
         self._binder.expect_table(node, path)
         spellings = {node.spelling(name): name for name in known}
         return [spellings.get(name, name) for name in node.children or ()]
 
     def get(self, path: str) -> object | None:
         """One value as it was written, or None."""
-        node = self._tree.find(path)
-        if node is not None and node.value is not None:
-            self._binder.know(path)
+        node = self._find(path)
         return node and node.plain()
 
     def bind(self, cls: type[T], path: str = "", *, defaults: Mapping[str, object] = {}) -> T:
         """A dataclass from the table at `path`. `defaults` come from code and lose to every layer."""
-        node = self._tree.find(path)
+        node = self._find(path)
         if defaults:
             code = Node.of(defaults, "code")
             self._from_code[path] = self._from_code.get(path, code).under(code)
             node = code.under(node) if node else code
-        self._binder.know(path)
         return self._binder.options(cls, node or Node(DEFAULT), path)
 
     def check_unknown(self, *, quiet: bool = False) -> None:
@@ -112,6 +108,16 @@ class Settings:
     def report(self) -> list[Setting]:
         """Every bound setting, defaults too, with its origin. Secrets are masked."""
         return [Setting(s.path, masked(s.value, s.path), s.origin) for s in self._binder.met.values()]
+
+    def _find(self, path: str) -> Node | None:
+        """The node at a path, whose names count as known from now on."""
+        parts = path.split(".") if path else []
+        node: Node | None = self._tree
+        table = ""
+        for name in self._tree.trail(parts) or parts:
+            self._binder.know(table, name)
+            node, table = node and node.child(name), join(table, name)
+        return node
 
 
 def _environment(layers: list[Node]) -> str:

@@ -34,14 +34,12 @@ class Setting:
 class Binder:
     def __init__(self, root: Path) -> None:
         self.root = root
-        self.met: dict[str, Setting] = {}  # by folded path; values not yet masked
+        self.met: dict[str, Setting] = {}  # by path; values not yet masked
         self.known: dict[str, set[str]] = {}  # the names in each table, by its folded path
         self.whole: set[str] = set()  # folded paths whose value takes in all that is under it
 
-    def know(self, path: str) -> None:
-        while path:
-            path, _, name = path.rpartition(".")
-            self.known.setdefault(fold(path), set()).add(name)
+    def know(self, table: str, name: str) -> None:
+        self.known.setdefault(fold(table), set()).add(name)
 
     def options(self, cls: type[T], node: Node, path: str) -> T:
         if not dataclasses.is_dataclass(cls):
@@ -55,7 +53,7 @@ class Binder:
         self.expect_table(node, path)
         fields = [field for field in dataclasses.fields(cls) if field.init]
         for field in fields:
-            self.know(join(path, field.name))
+            self.know(path, field.name)
         arguments = {field.name: self._field(field, kinds[field.name], node, path) for field in fields}
         try:
             return cls(**arguments)
@@ -83,7 +81,7 @@ class Binder:
             raise SettingsError(printable(f"{path} is required, and is not set in any file or variable."))
         if isinstance(default, str | Path | tuple | abc.Mapping):
             return self._value(kind, Node.of(default, DEFAULT), path)
-        self.met.setdefault(fold(path), Setting(path, default, DEFAULT))
+        self.met.setdefault(path, Setting(path, default, DEFAULT))
         return default
 
     def _value(self, kind: Any, node: Node, path: str) -> object:
@@ -101,7 +99,7 @@ class Binder:
         if _SECRET_NAME.search(fold(path)) and isinstance(value, str):
             value = Secret(value)
             register(value)
-        self.met[fold(path)] = Setting(path, value, origin)
+        self.met[path] = Setting(path, value, origin)
 
     def _convert(self, kind: Any, node: Node, path: str) -> object:
         origin, arguments = get_origin(kind) or kind, get_args(kind)
@@ -165,7 +163,7 @@ class Binder:
             if not child.spelt and fold(path).endswith("headers"):
                 name = name.replace("_", "-")  # which a variable's name cannot hold
             inner = join(path, name)
-            self.know(inner)
+            self.know(path, name)
             if child.children and not _takes_tables(kind):  # TOML reads the key a.b as a table
                 dotted = self._table(kind, dataclasses.replace(child, value=None), inner)
                 if child.value is None or json_table(child.value) is None:

@@ -55,15 +55,14 @@ class Node:
         spelling = self.spelling(name)
         return self.children[spelling] if self.children and spelling is not None else None
 
-    def find(self, path: str) -> "Node | None":
-        """The node at a dotted path. A name along it may itself hold dots."""
-        if not path:
-            return self
-        parts = path.split(".")
-        for length in range(len(parts), 0, -1):
-            child = self.child(".".join(parts[:length]))
-            if child and (found := child.find(".".join(parts[length:]))):
-                return found
+    def trail(self, parts: list[str], *, top: bool = True) -> list[str] | None:
+        """The names that lead along a dotted path. One below the top, such as a route's, may hold dots."""
+        if not parts:
+            return []
+        for length in range(1, 2 if top else len(parts) + 1):
+            name = ".".join(parts[:length])
+            if (child := self.child(name)) and (rest := child.trail(parts[length:], top=False)) is not None:
+                return [name, *rest]
         return None
 
     def under(self, upper: "Node") -> "Node":

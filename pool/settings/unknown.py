@@ -18,9 +18,7 @@ def find_unknown(
         inner = join(path, name)
         # Of `workers` and `Workers` in one table, only one was read.
         shadowed = name not in names and node.spelling(folded.get(fold(name), name)) != name
-        if not shadowed and (fold(name) in folded or ("." in name and _is_known(inner, known))):
-            yield from find_unknown(child, inner, known, whole)
-        elif not child.spelt and fold(inner) in known:  # a variable's spelling of a name with dots
+        if fold(name) in folded and not shadowed:
             yield from find_unknown(child, inner, known, whole)
         elif path and name in known.get("", ()) and not child.variable and not closest(name, names):
             yield child, f"{not_a_setting(inner, child, ())} Move {name} above the first [table]."
@@ -41,8 +39,3 @@ def closest(name: str, names: Iterable[str]) -> str | None:
     wanted = fold(name)[:100]
     anagrams = [each for each in by_fold if sorted(each) == sorted(wanted)]
     return next((by_fold[each] for each in anagrams or get_close_matches(wanted, by_fold, 1, 0.7)), None)
-
-
-def _is_known(path: str, known: Mapping[str, set[str]]) -> bool:
-    table, _, name = path.rpartition(".")
-    return name in known.get(fold(table), ())
