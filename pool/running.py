@@ -1,0 +1,121 @@
+"""A host that has its process to itself: signals, the exit code, and the platform around it."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, NoReturn
+
+from pool import logs
+from pool.errors import StartError
+from pool.loading import locate
+from pool.platforms import processes
+from pool.service import call
+from pool.supervision.supervisor import Supervisor
+
+if TYPE_CHECKING:
+    from pool.host import Host
+
+log = logging.getLogger("pool")
+
+INTERRUPTED = 130
+
+
+def run(host: "Host") -> NoReturn:
+    if processes.is_child:
+        raise StartError("Workers import the app, so call host.run() under `if __name__ == '__main__':`.")
+    if sys.platform == "win32":
+        from pool.platforms import windows
+
+        exit_code = windows.run_if_service(host.name, lambda attach: supervise(host, attach))
+    else:
+        exit_code = supervise(host)
+    if any(not thread.daemon for thread in threading.enumerate() if thread is not threading.main_thread()):
+        processes.leave(exit_code)  # such as a name look-up that hangs, which Python would wait for
+    sys.exit(exit_code)
+
+
+def supervise(host: "Host", attach: Callable[[Supervisor], object] = lambda _: None) -> int:
+    with _Signals(restore=False) as signals, _supervisor(host, owns_process=True) as supervisor:
+        if supervisor is None:
+            return 1
+        signals.attach(supervisor)
+        attach(supervisor)
+        return supervisor.run()
+
+
+async def serve(host: "Host") -> int:
+    with _Signals(restore=True) as signals, _supervisor(host, owns_process=False) as supervisor:
+        if supervisor is None:
+            return 1
+        signals.attach(supervisor)
+        running = asyncio.ensure_future(call(supervisor.run))
+        try:
+            exit_code: int = await asyncio.shield(running)
+        except asyncio.CancelledError:
+            supervisor.stop()
+            await running
+            raise
+        return exit_code
+
+
+@contextlib.contextmanager
+def _supervisor(host: "Host", *, owns_process: bool) -> Iterator[Supervisor | None]:
+    """None, with the cause logged, when the host cannot start."""
+    with contextlib.ExitStack() as stack:
+        supervisor: Supervisor | None
+        logs.configure()
+        try:
+            host._configure_logs()
+            host.check()
+            if {"host", "worker"} & set(host._placements()):
+                host._address = locate(host)
+            supervisor = Supervisor(host, owns_process=owns_process)
+            if host._options.reload:
+                from pool.reloading import watching
+
+                stack.enter_context(watching(host, supervisor.reload))
+        except StartError as error:
+            log.error("%s", error, extra={"event": "host.failed"})
+            supervisor = None
+        yield supervisor
+
+
+class _Signals:
+    """Turns signals into requests. Those that come before there is a supervisor are kept for it."""
+
+    def __init__(self, *, restore: bool) -> None:
+        # Without restoring, a repeated SIGTERM cannot turn a finished drain into a death by signal.
+        self._restore = restore
+        self._supervisor: Supervisor | None = None
+        self._early: list[int] = []
+        self._interrupts = 0
+
+    def __enter__(self) -> "_Signals":
+        numbers = [*processes.STOP_SIGNALS, *filter(None, [getattr(signal, "SIGBREAK", None)])]
+        on_main_thread = threading.current_thread() is threading.main_thread()
+        self._before = {number: signal.signal(number, self._handle) for number in numbers if on_main_thread}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._before.items():
+            signal.signal(number, handler if self._restore else signal.SIG_IGN)
+
+    def attach(self, supervisor: Supervisor) -> None:
+        self._supervisor = supervisor
+        for number in self._early:
+            self._handle(number)
+
+    def _handle(self, number: int, frame: object = None) -> None:
+        if self._supervisor is None:
+            self._early.append(number)
+        elif number == getattr(signal, "SIGHUP", None):
+            self._supervisor.reload()
+        elif number == signal.SIGINT and self._interrupts:
+            self._supervisor.stop_now(INTERRUPTED)
+        else:
+            self._interrupts += number == signal.SIGINT
+            self._supervisor.stop()

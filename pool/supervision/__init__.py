@@ -1,0 +1,1 @@
+"""The parent process. Start with `supervisor.py`."""

@@ -1,0 +1,58 @@
+"""The workers, as a supervisor service sees them."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+log = logging.getLogger("pool")
+
+
+@dataclass(frozen=True)
+class WorkerExit:
+    id: str
+    pid: int
+    spare: bool
+    cause: Literal["stopped", "crashed", "stuck"]
+    """Any exit during a drain that was asked for is "stopped", even a kill."""
+    detail: str
+    marks: list[tuple[int, int]]
+    """The label and tag of each slot that was in use."""
+
+
+class WorkerHandle(Protocol):
+    id: str
+    index: int
+    pid: int
+    spare: bool
+    state: Literal["starting", "running", "draining", "stuck"]
+    lease: float
+
+    def wake(self) -> None:
+        """Run the worker's `on_wake` callbacks. Never blocks; wakes that pile up become one."""
+
+
+class Workers:
+    def __init__(self, live: Callable[[], Sequence[WorkerHandle]], start_spare: Callable[[], None]) -> None:
+        self._live = live
+        self._start_spare = start_spare
+        self._exit_callbacks: list[Callable[[WorkerExit], object]] = []
+
+    def live(self) -> Sequence[WorkerHandle]:
+        """Every process that runs per-worker services, spares and draining ones too."""
+        return self._live()
+
+    def on_exit(self, callback: Callable[[WorkerExit], object]) -> None:
+        """Call `callback` on the supervisor services' loop once a worker is really dead."""
+        self._exit_callbacks.append(callback)
+
+    def start_spare(self) -> None:
+        """Start one extra worker, unless one is alive or the host is stopping. It is never replaced."""
+        self._start_spare()
+
+    def _exited(self, ended: WorkerExit) -> None:
+        for callback in self._exit_callbacks:
+            try:
+                callback(ended)
+            except Exception:
+                log.exception("An on_exit callback failed", extra={"event": "worker.callback_failed"})
