@@ -52,6 +52,8 @@ class Scopes:
             scope = _ThreadScope(self, dict(zip(given, arguments, strict=True)))
             try:
                 result = fn(*arguments, **_run_inline(scope._arguments(needs)))
+                if type(result) is CoroutineType:  # an async function behind a plain decorator
+                    result = _run_inline(scope._on_loop(result))
             except BaseException as error:
                 _run_inline(scope.__aexit__(type(error), error, None))
                 raise

@@ -1,4 +1,5 @@
 import asyncio
+import functools
 import threading
 from collections.abc import Iterator
 from contextlib import asynccontextmanager, contextmanager
@@ -338,3 +339,15 @@ async def test_an_overriding_factory_keeps_the_lifetime(registry, run):
     first, second = [await run(scopes, lambda orders: orders.session) for _ in range(2)]
     assert first == []
     assert first is not second
+
+
+async def test_the_scope_outlasts_an_async_function_behind_a_plain_decorator(registry, events):
+    async def handler(session: Session):
+        events.append("work")
+
+    @functools.wraps(handler)
+    def decorated(*arguments, **keywords):
+        return handler(*arguments, **keywords)
+
+    await asyncio.to_thread(Scopes(registry).bind(decorated))
+    assert events == ["work", "commit"]

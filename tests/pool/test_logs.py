@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from pool import logs
+from pool.errors import StartError
 from pool.redaction import Secret, mask, printable, redact, register
 
 log = logging.getLogger("shop.orders")
@@ -100,6 +101,10 @@ def test_text_cannot_steer_a_terminal_or_forge_a_record(configure):
 )
 def test_passwords_are_removed_without_being_registered(text, expected):
     assert redact(text) == expected
+
+
+def test_a_start_error_hides_secrets_wherever_it_is_shown():
+    assert str(StartError("cannot reach amqp://u:pw@broker")) == "cannot reach amqp://u:***@broker"
 
 
 def test_a_development_password_does_not_blank_out_ordinary_words():
