@@ -70,7 +70,7 @@ class Webhook(Destination):
     async def _send_together(self, messages: Sequence[Message]) -> None:
         status, reply = await self._client.post(self._origin, self._requests.batch(messages))
         if status >= 300:
-            raise failure(self._origin, status, reply)
+            raise failure(self._origin, status, reply, alone=len(messages) == 1)
 
     async def close(self) -> None:
         self._client.close()

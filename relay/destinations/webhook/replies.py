@@ -6,12 +6,12 @@ from email.utils import mktime_tz, parsedate_tz
 from http import HTTPStatus
 
 from relay.destinations.http import HttpError, Origin, Reply, Url
-from relay.errors import Pause, Retry
+from relay.errors import Pause, Reject, Retry
 
 MAX_RETRY_AFTER = 86_400.0
 
 
-def failure(origin: Origin, status: int, received: bytes) -> Exception:
+def failure(origin: Origin, status: int, received: bytes, *, alone: bool = True) -> Exception:
     """The text quotes nothing of the reply's body, since error pages repeat the request's path."""
     headers = Reply(received).headers
     text = f"{origin} answered {status}"
@@ -19,6 +19,8 @@ def failure(origin: Origin, status: int, received: bytes) -> Exception:
         text += f" {HTTPStatus(status).phrase}"
     if status == HTTPStatus.GONE:
         return Pause(text)
+    if status == HTTPStatus.REQUEST_ENTITY_TOO_LARGE and alone and "retry-after" not in headers:
+        return Reject(text)
     if status < 400 and "location" in headers:
         text += ", a redirect"
         with suppress(ValueError):

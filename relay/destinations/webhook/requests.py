@@ -6,12 +6,11 @@ from base64 import b64decode
 from binascii import b2a_base64
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from string import punctuation
 from time import time
-from urllib.parse import quote
 from uuid import NAMESPACE_OID, uuid5
 
 from relay.destinations.envelope import envelope
+from relay.destinations.headers import ascii_headers, escaped, folded, is_name, is_value
 from relay.destinations.http import Url
 from relay.message import Message
 
@@ -24,10 +23,6 @@ CLOUDEVENTS = frozenset(
 )
 
 _is_reserved = re.compile(rf"{FRAMING}|(webhook|relay|proxy)-.*").fullmatch
-_is_name = re.compile(r"[0-9A-Za-z!#$%&'*+.^_`|~-]+").fullmatch
-_is_value = re.compile(r"(?! )[ -~]*(?<! )").fullmatch
-_needs_no_escape = re.compile(r"[!#$&-~]*").fullmatch
-_SAFE = punctuation.replace("%", "").replace('"', "")
 
 
 class Requests:
@@ -47,11 +42,11 @@ class Requests:
         if url.authorization:
             fixed["authorization"] = url.authorization
         fixed |= _checked(headers or {})
-        self._taken = frozenset(map(_folded, fixed))
+        self._taken = frozenset(map(folded, fixed))
         if cloudevents_source is not None:
             if clash := self._taken & CLOUDEVENTS:
                 raise ValueError(f"headers cannot set {min(clash)}, which the relay writes itself")
-            fixed |= {"ce-specversion": "1.0", "ce-source": _escaped(cloudevents_source)}
+            fixed |= {"ce-specversion": "1.0", "ce-source": escaped(cloudevents_source)}
             self._taken |= CLOUDEVENTS
         self._start = url.request_start + "".join(f"{name}: {value}\r\n" for name, value in fixed.items())
         self._json, self._bytes = ("", "") if "content-type" in fixed else (JSON, BYTES)
@@ -61,7 +56,7 @@ class Requests:
         if headers := message.headers:
             lines = self._message_headers(headers, lines)
         if message.key is not None:
-            lines += f"relay-key: {_escaped(message.key)}\r\n"
+            lines += f"relay-key: {escaped(message.key)}\r\n"
         if self._cloudevents:
             lines += _cloudevent(message)
         return self._request(message.id_text, lines + _topic_line(message.topic), message.body)
@@ -86,18 +81,15 @@ class Requests:
         ).encode() + body
 
     def _message_headers(self, headers: Mapping[str, str], content_type: str) -> str:
-        """A header that may not go under its own name goes as `relay-header-NAME`."""
         lines = ""
-        taken = set(self._taken)
-        for name, value in headers.items():
-            folded = _folded(name)
-            if folded in taken or _is_reserved(folded) or not _is_name(name):
-                name = f"relay-header-{quote(name, safe='')}"
-            elif name.lower() == "content-type":
+        for name, value in ascii_headers(headers, self._is_taken).items():
+            if name.lower() == "content-type":
                 content_type = ""
-            taken.add(folded)
-            lines += f"{name}: {value if _is_value(value) else _escaped(value)}\r\n"
+            lines += f"{name}: {value}\r\n"
         return content_type + lines
+
+    def _is_taken(self, name: str) -> bool:
+        return name in self._taken or bool(_is_reserved(name))
 
 
 def _key(secret: str) -> bytes:
@@ -114,33 +106,23 @@ def _key(secret: str) -> bytes:
 
 def _checked(headers: Mapping[str, str]) -> dict[str, str]:
     for name, value in headers.items():
-        if not _is_name(name):
+        if not is_name(name):
             raise ValueError(f"headers has {name!r}, which is not a valid name for an HTTP header")
-        if _is_reserved(_folded(name)):
+        if _is_reserved(folded(name)):
             raise ValueError(f"headers cannot set {name}, which the relay keeps for itself")
-        if not _is_value(value.strip()):
+        if not is_value(value.strip()):
             raise ValueError(f"headers.{name} must be one line of printable ASCII")
     return {name.lower(): value.strip() for name, value in headers.items()}
 
 
-def _folded(name: str) -> str:
-    """CGI and WSGI servers make one name of `webhook_id` and `Webhook-Id`."""
-    return name.lower().replace("_", "-")
-
-
-def _escaped(text: str) -> str:
-    """Percent-encoding as CloudEvents has it: `%`, `"`, spaces and all but printable ASCII."""
-    return text if _needs_no_escape(text) else quote(text, safe=_SAFE)
-
-
 @lru_cache(maxsize=1024)
 def _topic_line(topic: str) -> str:
-    return f"relay-topic: {_escaped(topic)}\r\n"
+    return f"relay-topic: {escaped(topic)}\r\n"
 
 
 def _cloudevent(message: Message) -> str:
     lines = (
-        f"ce-id: {message.id_text}\r\nce-type: {_escaped(message.topic)}\r\n"
+        f"ce-id: {message.id_text}\r\nce-type: {escaped(message.topic)}\r\n"
         f"ce-time: {message.enqueued_at.isoformat()}\r\n"
     )
-    return lines + f"ce-partitionkey: {_escaped(message.key)}\r\n" if message.key else lines
+    return lines + f"ce-partitionkey: {escaped(message.key)}\r\n" if message.key else lines

@@ -1,0 +1,164 @@
+"""What every broker's destination does about connections that are lost, silent or refused."""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import Callable, Coroutine, Sequence
+from hashlib import sha256
+from typing import Any
+
+from relay.destination import Destination
+from relay.destinations.link import Answers, BrokerError, Link, Lost, Result, Suspect
+from relay.destinations.network import connect_timeout
+from relay.errors import Unreachable
+from relay.message import Message
+from relay.options import RouteOptions
+
+log = logging.getLogger(__name__)
+
+CLOSE_SECONDS = 0.5
+# Ending a little before the route's timeout saves the acknowledgements that a cancelled call would lose.
+SHARE_OF_TIMEOUT = 0.9
+
+
+class Broker(Destination):
+    """A subclass implements `connect`. All batches share the link that it returns."""
+
+    concurrency = 2000
+    batch_size = 500
+
+    def __init__(self, name: str, route: RouteOptions, options: Any) -> None:
+        super().__init__(name, route, options)
+        # Connecting, waiting in vain and connecting again all fit in one attempt.
+        self.patience = connect_timeout(route.timeout / 2)
+        self._shared, self._alone, self._probe = (_Line(self.connect) for _ in range(3))
+        self._one_at_a_time = asyncio.Lock()
+        self._culprits: deque[str] = deque(maxlen=100)
+
+    async def connect(self) -> Link:
+        """Returns once the broker has answered, or raises `Unreachable` within `patience` seconds."""
+        raise NotImplementedError
+
+    async def send_batch(self, messages: Sequence[Message]) -> Sequence[Result]:
+        deadline = asyncio.get_running_loop().time() + self.route.timeout * SHARE_OF_TIMEOUT
+        together = [m for m in messages if m.attempt == 1 or m.id_text not in self._culprits]
+        first = await self._publish(self._shared, together, deadline)
+        if len(together) == len(messages) and not any(first):
+            return first
+        results = dict(zip(together, first, strict=True))
+        # Connecting again tells a broker that is down, which costs no attempt, from a stale connection.
+        lost = [message for message, result in results.items() if isinstance(result, Lost)]
+        results.update(zip(lost, await self._publish(self._shared, lost, deadline), strict=True))
+        down: Result = None
+        for message in messages:
+            if message not in results or isinstance(results[message], Suspect):
+                result = results[message] = down or await self._publish_alone(message, deadline)
+                down = result if isinstance(result, Unreachable) else None
+        return [results[message] for message in messages]
+
+    async def close(self) -> None:
+        await asyncio.gather(self._shared.close(), self._alone.close(), self._probe.close())
+
+    async def _publish_alone(self, message: Message, deadline: float) -> Result:
+        async with self._one_at_a_time:
+            [result] = await self._publish(self._alone, [message], deadline)
+        if not isinstance(result, Suspect):
+            return result
+        self._culprits.append(message.id_text)  # so that its retries disturb no others
+        return result.verdict
+
+    async def _publish(self, line: "_Line", messages: Sequence[Message], deadline: float) -> list[Result]:
+        if not messages or asyncio.get_running_loop().time() >= deadline:
+            return [self._too_late() for _ in messages]
+        try:
+            async with asyncio.timeout_at(deadline):
+                link = await line.link()
+        except Unreachable as error:
+            return [error] * len(messages)
+        except TimeoutError:
+            return [Unreachable("cannot connect to the broker again in time")] * len(messages)
+
+        answers = Answers(len(messages))
+        link.waiting.add(answers)
+        publishing = asyncio.create_task(_start(link, messages, answers))
+        try:
+            async with asyncio.timeout_at(deadline):
+                while not (await asyncio.wait([answers.complete], timeout=self.patience))[0]:
+                    # Only a new connection can tell a slow broker from one that is hung or gone.
+                    self._probe.drop(await self._probe.link())
+        except (Unreachable, TimeoutError) as error:
+            answers.give_rest(error if isinstance(error, Unreachable) else self._too_late())
+            line.drop(link)
+        except asyncio.CancelledError:
+            line.drop(link)
+            raise
+        finally:
+            link.waiting.discard(answers)
+            if not link.open:
+                publishing.cancel()
+        return answers.results
+
+    def _too_late(self) -> BrokerError:
+        return BrokerError(f"the broker did not acknowledge within the timeout of {self.route.timeout:g} s")
+
+
+def dedupe_ids(route_name: str) -> Callable[[Message], str]:
+    """Ids that a repeat keeps, and that a replay, another route and another outbox do not share."""
+    route = sha256(route_name.encode()).hexdigest()[:8]
+    return lambda message: f"{message.id_text}.{message.seq}.{route}"
+
+
+async def _start(link: Link, messages: Sequence[Message], answers: Answers) -> None:
+    try:
+        if not link.open:
+            raise Lost("the connection to the broker was lost")
+        await link.publish(messages, answers)
+    except Exception as error:
+        answers.give_rest(error)
+
+
+class _Line:
+    """Holds at most one link. Callers that need one at the same time share the attempt to connect."""
+
+    def __init__(self, connect: Callable[[], Coroutine[Any, Any, Link]]) -> None:
+        self._connect = connect
+        self._link: Link | None = None
+        self._connecting: asyncio.Task[Link] | None = None
+        self._closing: set[asyncio.Task[None]] = set()
+
+    async def link(self) -> Link:
+        if self._link:
+            if self._link.open:
+                return self._link
+            self.drop(self._link)
+        if self._connecting is None:
+            self._connecting = asyncio.create_task(self._connect())
+            self._connecting.add_done_callback(self._connected)
+        return await asyncio.shield(self._connecting)
+
+    def drop(self, link: Link) -> None:
+        if link is self._link:
+            self._link = None
+            link.lose(Lost("the connection was closed, since the broker had stopped answering"))
+            closing = asyncio.create_task(self._close(link))
+            self._closing.add(closing)
+            closing.add_done_callback(self._closing.discard)
+
+    async def close(self) -> None:
+        if connecting := self._connecting:
+            connecting.cancel()
+            await asyncio.wait([connecting], timeout=CLOSE_SECONDS)
+        if self._link:
+            self.drop(self._link)
+        await asyncio.gather(*self._closing)
+
+    def _connected(self, task: asyncio.Task[Link]) -> None:
+        self._connecting = None
+        if not task.cancelled() and not task.exception():
+            self._link = task.result()
+
+    async def _close(self, link: Link) -> None:
+        try:
+            await asyncio.wait_for(link.close(), CLOSE_SECONDS)
+        except Exception as error:
+            log.debug("A connection did not close cleanly: %r", error, extra={"event": "broker.close_failed"})

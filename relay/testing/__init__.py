@@ -1,0 +1,1 @@
+"""Tools for testing applications and destinations."""
