@@ -14,10 +14,16 @@ if TYPE_CHECKING:
     from relay.errors import Unreachable as Unreachable
     from relay.message import Message as Message
     from relay.options import RouteOptions as RouteOptions
+    from relay.payloads import RawJSON as RawJSON
     from relay.producer import Outgoing as Outgoing
+    from relay.producer import acancel as acancel
     from relay.producer import aenqueue as aenqueue
+    from relay.producer import aenqueue_many as aenqueue_many
+    from relay.producer import areplace as areplace
+    from relay.producer import cancel as cancel
     from relay.producer import enqueue as enqueue
     from relay.producer import enqueue_many as enqueue_many
+    from relay.producer import replace as replace
 
 _MODULES = {
     "app": ["App"],
@@ -25,7 +31,18 @@ _MODULES = {
     "errors": ["InvalidMessage", "Pause", "Reject", "RelayError", "Retry", "Unreachable"],
     "message": ["Message"],
     "options": ["RouteOptions"],
-    "producer": ["Outgoing", "aenqueue", "enqueue", "enqueue_many"],
+    "payloads": ["RawJSON"],
+    "producer": [
+        "Outgoing",
+        "acancel",
+        "aenqueue",
+        "aenqueue_many",
+        "areplace",
+        "cancel",
+        "enqueue",
+        "enqueue_many",
+        "replace",
+    ],
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 __all__ = list(_HOMES)
