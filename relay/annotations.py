@@ -15,7 +15,7 @@ _SHOWN = 5  # faults in one reason
 
 
 def payload_reader(annotation: Any) -> Callable[[Message], object] | None:
-    """None unless the annotation is a model or a dataclass. The reader rejects a payload that does not fit."""
+    """None unless the annotation is a model or a dataclass. The reader rejects what does not fit."""
     if not isinstance(annotation, type):
         return None
     if not (dataclasses.is_dataclass(annotation) or hasattr(annotation, "__pydantic_validator__")):

@@ -1,6 +1,6 @@
 """Enqueue, cancel and replace, on the caller's own connection. Nothing here commits."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import TypedDict, Unpack
 from uuid import UUID
@@ -58,7 +58,9 @@ async def aenqueue(
     return id
 
 
-def enqueue_many(connection: object, messages: Iterable[Item], *, schema: str | None = None) -> list[UUID]:
+def enqueue_many(
+    connection: object, messages: Iterable[Item], *, schema: str | None = None
+) -> Sequence[UUID]:
     """Add all of the messages in their order, or none of them, and return their ids."""
     if batch := Batch(messages):
         run(connection, *_insert_many(batch, schema))
@@ -67,7 +69,7 @@ def enqueue_many(connection: object, messages: Iterable[Item], *, schema: str | 
 
 async def aenqueue_many(
     connection: object, messages: Iterable[Item], *, schema: str | None = None
-) -> list[UUID]:
+) -> Sequence[UUID]:
     """`enqueue_many` on an async connection."""
     if batch := Batch(messages):
         await arun(connection, *_insert_many(batch, schema))

@@ -1,11 +1,10 @@
 """Many messages as the parameters of one statement."""
 
 import secrets
-import struct
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from datetime import datetime
-from typing import Any
+from typing import Any, overload
 from uuid import UUID
 
 from relay.errors import InvalidMessage
@@ -48,13 +47,39 @@ class Outgoing:
 Item = Outgoing | tuple[str, object]
 
 
+class Ids(Sequence[UUID]):
+    """Makes each UUID when it is read. Most callers read none, and making all costs a tenth of a batch."""
+
+    def __init__(self, raw: bytearray) -> None:
+        self._raw = raw
+
+    def __len__(self) -> int:
+        return len(self._raw) // 16
+
+    @overload
+    def __getitem__(self, index: int) -> UUID: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[UUID]: ...
+    def __getitem__(self, index: int | slice) -> UUID | list[UUID]:
+        if isinstance(index, slice):
+            return [self[each] for each in range(len(self))[index]]
+        start = 16 * range(len(self))[index]
+        return as_uuid(self._raw[start : start + 16])
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, list | Ids) and self[:] == other[:]
+
+    def __repr__(self) -> str:
+        return repr(self[:])
+
+
 class Batch:
     """Checked messages, column by column."""
 
     def __init__(self, items: Iterable[Item]) -> None:
         self._topics: list[str] = []
         self._keys: list[str | None] = []
-        self._bodies: list[bytes] = []
+        self._bodies: list[str] = []  # not orjson's bytes, each of which holds on to 4 KB
         self._rare: dict[str, dict[int, str]] = {}  # the other columns, by the message's index
         self._given_ids: dict[int, UUID] = {}
         self._add_all(items)
@@ -65,23 +90,24 @@ class Batch:
     def __len__(self) -> int:
         return len(self._topics)
 
-    def ids(self) -> list[UUID]:
-        return [as_uuid(raw) for (raw,) in struct.iter_unpack("16s", self._ids)]
+    def ids(self) -> Ids:
+        return Ids(self._ids)
 
     def parameters(self) -> tuple[list[str], tuple[str, ...]]:
-        """The columns' names, and three parameters for each."""
-        joined = {
+        """The columns' names, and the parameters that `insert_many` takes for them."""
+        joined: dict[str, tuple[str, ...]] = {
             "id": (self._ids.hex(_SEPARATOR, 16), _SEPARATOR, _NULL),
-            "topic": _join(self._topics),
-            "payload": (_SEPARATOR.encode().join(self._bodies).decode(), _SEPARATOR, _NULL),
+            "payload": (_SEPARATOR.join(self._bodies), _SEPARATOR, _NULL),
         }
+        if self._topics.count(self._topics[0]) == len(self):
+            joined["same_topic"] = (self._topics[0],)
+        else:
+            joined["topic"] = _join(self._topics)
         if self._keys.count(None) < len(self):
             joined["key"] = _join(self._keys)
         for name, values in self._rare.items():
             joined[name] = _join([values.get(index) for index in range(len(self))])
-        _check_total(
-            sum(len(text) if text.isascii() else len(text.encode()) for text, _, _ in joined.values())
-        )
+        _check_total(sum(len(text) if text.isascii() else len(text.encode()) for text, *_ in joined.values()))
         return list(joined), tuple(part for parts in joined.values() for part in parts)
 
     def _add_all(self, items: Iterable[Any]) -> None:
@@ -102,7 +128,7 @@ class Batch:
                         topic, checked_topic = given_topic, topic_text(given_topic)
                     body = encode(payload)
                     keys.append(None if key is None else key_text(key))
-                    bodies.append(body)
+                    bodies.append(body.decode())
                     topics.append(checked_topic)
                     total += len(body)
                 else:
@@ -125,7 +151,7 @@ class Batch:
         size = sum(map(len, fields.values()))
         self._topics.append(fields.pop("topic"))
         self._keys.append(fields.pop("key", None))
-        self._bodies.append(fields.pop("payload", _NULL).encode())
+        self._bodies.append(fields.pop("payload", _NULL))
         for name, value in fields.items():
             self._rare.setdefault(name, {})[index] = value
         return size

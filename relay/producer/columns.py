@@ -62,7 +62,10 @@ def topic_text(topic: str) -> str:
 
 
 def key_text(key: Key, what: str = "The key") -> str:
-    if type(key) is not str and isinstance(key, int | UUID) and not isinstance(key, bool):
+    if type(key) is str:
+        if len(key) <= _MAX_KEY // 4 and key.isprintable():  # so it has no NUL and no surrogate
+            return key
+    elif isinstance(key, int | UUID) and not isinstance(key, bool):
         key = str(key)
     return _text(what, key, _MAX_KEY)
 

@@ -49,17 +49,19 @@ def insert(schema: str, *names: str) -> Statement:
 def insert_many(schema: str, *names: str) -> Statement:
     """Takes three parameters a column: its fields joined, their separator, and the field that means NULL.
 
+    The column `same_topic` takes one: the topic of every message.
     Nearly as quick as COPY, and it also works in a pipeline, under row security and through any ORM.
     """
     fields = "string_to_array({}::text, {}::text, {}::text)"
     split = f"unnest(coalesce(nullif({fields}, ARRAY[]::text[]), ARRAY['']))"  # no text is one empty field
-    values = {name: _VALUES[name].format(name) for name in names}
+    sources = {name.removeprefix("same_"): "{}::text" if name == "same_topic" else split for name in names}
+    values = {name: _VALUES[name].format(name) for name in sources}
     if delayed := values.pop("delay", None):
         values["deliver_at"] = f"coalesce({values.get('deliver_at', 'NULL')}, {delayed})"
     return _statement(
         schema,
         f"INSERT INTO {_TABLE} ({', '.join(values)}) SELECT {', '.join(values.values())} "
-        f"FROM (SELECT {', '.join(f'{split} AS {name}' for name in names)}) given",
+        f"FROM (SELECT {', '.join(f'{source} AS {name}' for name, source in sources.items())}) given",
     )
 
 

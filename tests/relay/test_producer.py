@@ -74,6 +74,7 @@ def test_a_batch_stores_what_single_calls_store(db, items):
             options = {name: getattr(item, name) for name in ("key", "headers", "deliver_at", "dedupe_key")}
             relay.enqueue(db, item.topic, item.payload, id=id, **options)
         rows = stored(db)
+    assert ids == [row[0] for row in rows[: len(items)]]
     assert rows[: len(items)] == rows[len(items) :]
     assert [row[:3] for row in rows[: len(items)]] == [
         (id, item.topic, item.key) for id, item in zip(ids, items, strict=True)
