@@ -31,6 +31,7 @@ logging.getLogger("botocore").setLevel(logging.WARNING)  # below that it logs pa
 
 THREADS = 32
 MAX_ATTRIBUTES = 10
+MAX_BYTES = 1024 * 1024
 _has_illegal_text = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]").search
 _is_attribute = re.compile(r"(?i)(?!aws\.|amazon\.|relay-)[\w-]+(\.[\w-]+)*", re.ASCII).fullmatch
 _is_group = re.compile(r"[!-~]{1,128}").fullmatch
@@ -79,7 +80,7 @@ class AwsBroker(Broker):
 
     service: ClassVar[str]
     body_field: ClassVar[str]
-    max_bytes: ClassVar[int]
+    batch_bytes: ClassVar[int]
 
     def __init__(self, name: str, route: RouteOptions, options: AwsOptions, target: str, region: str | None):
         super().__init__(name, route, options)
@@ -115,8 +116,8 @@ class AwsBroker(Broker):
         size = len(body.encode()) + sum(
             len(f"{name}String{text}".encode()) for name, text in attributes.items()
         )
-        if size > self.max_bytes:
-            raise Reject(f"its {size} bytes are over {self.service.upper()}'s limit of {self.max_bytes}")
+        if size > MAX_BYTES:
+            raise Reject(f"its {size} bytes are over {self.service.upper()}'s limit of {MAX_BYTES}")
         typed = {name: {"DataType": "String", "StringValue": text} for name, text in attributes.items()}
         fields = {"Id": str(index), self.body_field: body, "MessageAttributes": typed}
         if self._fifo:
@@ -147,7 +148,7 @@ class _Calls(Link):
                 entries.append(self._broker.entry(index, message))
             except Reject as error:
                 answers.give(index, error)
-        groups = within(self._broker.max_bytes, entries, lambda entry: entry.size)
+        groups = within(self._broker.batch_bytes, entries, lambda entry: entry.size)
         await asyncio.gather(*(self._send(group, answers) for group in groups))
         answers.give_rest(BrokerError(f"{self._broker.place} gave no result for it"))
 

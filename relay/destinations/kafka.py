@@ -39,7 +39,7 @@ _is_topic = re.compile(r"(?!\.\.?$)[A-Za-z0-9._-]{1,249}").fullmatch
 @dataclass(frozen=True)
 class KafkaClientOptions(TlsOptions):
     sasl_mechanism: Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"] = "PLAIN"
-    client: dict[str, Secret] = field(default_factory=dict)
+    client: dict[str, Secret | int | bool] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Kafka(Broker):
             "topic.metadata.refresh.interval.ms": 10_000,  # and how soon it is found once it exists
             **client_settings(route.to, options),
         }
-        if fixed := [setting for setting in _passed_through(options) if setting in FIXED]:
+        if fixed := [name for name in _passed_through(options) if name.removeprefix("topic.") in FIXED]:
             raise ValueError(f"client cannot set {fixed[0]}: the relay always waits for acks=all")
         if options.client:
             try:

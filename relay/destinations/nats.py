@@ -1,5 +1,6 @@
 """`nats://` and `natss://`: JetStream, acknowledged by the stream that stored the message."""
 
+import asyncio
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -13,6 +14,7 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.errors import Error as NatsError
 from nats.errors import NoServersError
+from nats.js.errors import NotFoundError
 
 from relay.destinations.broker import Broker, dedupe_ids
 from relay.destinations.headers import ascii_headers, escaped
@@ -26,6 +28,7 @@ from relay.options import RouteOptions
 EXAMPLE = "nats://user:password@host:4222,other:4222"
 TOO_LARGE = (10054, 10097)  # JetStream's codes for a message and for its headers
 MAX_SUBJECT_BYTES = 3000  # the server hangs up on a command line over 4 kB
+SILENCE_SECONDS = 1.0
 _is_subject = re.compile(r"[^\s.*>\x00-\x1f]+(\.[^\s.*>\x00-\x1f]+)*").fullmatch
 _is_reserved = re.compile(r"nats-.*|status|description").fullmatch
 
@@ -123,6 +126,8 @@ class _Publisher(Link):
                 self.lose(Lost(f"the connection to NATS was lost: {describe(error)}"))
             if not self.open:
                 return
+        if not (await asyncio.wait([answers.complete], timeout=SILENCE_SECONDS))[0]:
+            await self._fail_subjects_without_stream(answers)
 
     async def close(self) -> None:
         await self._client.close()
@@ -142,6 +147,22 @@ class _Publisher(Link):
             raise Reject(f"its {size} bytes are over NATS's max_payload of {self._client.max_payload}")
         return headers
 
+    async def _fail_subjects_without_stream(self, answers: Answers) -> None:
+        """The server says so by itself only when no plain subscriber listens to the subject either."""
+        for subject in {subject for owner, _, subject in self._unanswered.values() if owner is answers}:
+            try:
+                await self._client.jetstream().find_stream_name_by_subject(subject)
+            except NotFoundError:
+                self._fail(subject.__eq__, _no_stream(subject))
+            except NatsError:  # this user may not ask
+                return
+
+    def _fail(self, has_subject: Callable[[str], bool], error: Exception) -> None:
+        for reply, (answers, index, subject) in list(self._unanswered.items()):
+            if has_subject(subject):
+                del self._unanswered[reply]
+                answers.give(index, error)
+
     async def _answered(self, reply: Msg) -> None:
         try:
             answer = orjson.loads(reply.data) if reply.data else None
@@ -157,10 +178,8 @@ class _Publisher(Link):
     async def _failed(self, error: Exception) -> None:
         self._last_error = error
         if denied := re.search(r'permissions violation for publish to "(.*)"', str(error), re.IGNORECASE):
-            for reply, (answers, index, subject) in list(self._unanswered.items()):
-                if subject.lower() == denied[1].lower():  # the client lowers the server's text
-                    del self._unanswered[reply]
-                    answers.give(index, BrokerError(f"this NATS user may not publish to {subject!r}"))
+            refusal = BrokerError(f"this NATS user may not publish to {denied[1]!r}")
+            self._fail(lambda subject: subject.lower() == denied[1].lower(), refusal)  # the client lowers it
 
     async def _closed(self) -> None:
         self.lose(Lost(f"the connection to NATS was lost: {self._client.last_error}"))
@@ -168,8 +187,12 @@ class _Publisher(Link):
 
 def _result(answer: Any, subject: str) -> Result:
     if answer is None:
-        return BrokerError(f"no JetStream stream takes the subject {subject!r}")
+        return _no_stream(subject)
     if error := answer.get("error"):
         kind = Reject if error.get("err_code") in TOO_LARGE else BrokerError
         return kind(f"JetStream refused it: {error.get('description')}")
     return None
+
+
+def _no_stream(subject: str) -> BrokerError:
+    return BrokerError(f"no JetStream stream takes the subject {subject!r}")

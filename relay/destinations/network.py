@@ -96,7 +96,7 @@ async def connecting(place: str, seconds: float, *failures: type[Exception]) -> 
 
 
 def describe(error: BaseException) -> str:
-    if isinstance(error, ssl.SSLCertVerificationError) or "CERTIFICATE_VERIFY_FAILED" in str(error):
+    if "certificate verify failed" in str(error):  # OpenSSL's words, whichever client passes them on
         reason = getattr(error, "verify_message", None) or "verification failed"
         return f"its certificate is not trusted ({reason}). Set ca_file to the authority that signed it."
     if isinstance(error, ssl.SSLError):

@@ -61,9 +61,7 @@ def parameters(url: str | None, tls: TlsOptions) -> pika.URLParameters:
     try:
         result = pika.URLParameters(parts.geturl())
     except (ValueError, TypeError, SyntaxError):
-        raise ValueError(
-            "the address needs both a user and a password, and a query that pika knows"
-        ) from None
+        raise ValueError("the address has a query that pika does not accept") from None
     if parts.scheme == "amqps":
         result.ssl_options = pika.SSLOptions(tls.tls_context(), parts.hostname)
     result.client_properties = {"connection_name": "outbox-relay", **(result.client_properties or {})}

@@ -18,7 +18,7 @@ _ADDRESS = re.compile(
 class Sns(AwsBroker):
     service = "sns"
     body_field = "Message"
-    max_bytes = 256 * 1024
+    batch_bytes = 256 * 1024  # a topic's default limit; a larger message goes alone, for SNS to judge
 
     def __init__(self, name: str, route: RouteOptions, options: AwsOptions) -> None:
         if not (match := _ADDRESS.fullmatch((route.to or "").strip())):

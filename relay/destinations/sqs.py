@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
-from relay.destinations.aws import AwsBroker, AwsOptions
+from relay.destinations.aws import MAX_BYTES, AwsBroker, AwsOptions
 from relay.options import RouteOptions
 
 _ADDRESS = re.compile(
@@ -37,7 +37,7 @@ class Queue(NamedTuple):
 class Sqs(AwsBroker):
     service = "sqs"
     body_field = "MessageBody"
-    max_bytes = 1024 * 1024
+    batch_bytes = MAX_BYTES
 
     def __init__(self, name: str, route: RouteOptions, options: AwsOptions) -> None:
         self._queue = Queue.parse(route.to)

@@ -7,6 +7,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Any, TypeVar
 from uuid import uuid4
 
@@ -24,6 +25,8 @@ TOPIC = "conformance.event"
 PATIENCE = 30.0
 EXACT_JSON = '{"b": 1e400,  "a":0.10000000000000000000000000001, "a": "\\u0000 \\ud800 é 😀 \uffff"}'.encode()
 AWKWARD_TEXT = ' a\r\nx-injected: 1\t"100%" é 😀 '
+
+_log_positions = count(1)
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,7 @@ class Harness:
     notices_hang: bool = True
     """Whether connecting needs an answer from the server, so that a hung one is unreachable."""
 
-    def arrivals(self) -> Sequence[Arrival]:
+    def arrivals(self) -> Iterable[Arrival]:
         """Everything that has arrived so far, in order within each key."""
         raise NotImplementedError
 
@@ -77,7 +80,8 @@ class Harness:
 
 
 def message(body: bytes = b"{}", key: str | None = None, topic: str = TOPIC, **fields: Any) -> Message:
-    return Message(topic, body, key, **{"id_text": str(uuid4()), "enqueued": time.time(), **fields})
+    fresh: dict[str, Any] = {"id_text": str(uuid4()), "seq": next(_log_positions), "enqueued": time.time()}
+    return Message(topic, body, key, **fresh | fields)
 
 
 async def attempt(destination: Destination, messages: Sequence[Message]) -> list[Result]:
@@ -134,7 +138,7 @@ def arrived(harness: Harness, messages: Iterable[Message]) -> Sequence[Arrival]:
     while missing := wanted - {arrival.id for arrival in harness.arrivals()}:
         assert time.monotonic() < deadline, f"{len(missing)} acknowledged messages never arrived"
         time.sleep(0.02)
-    return harness.arrivals()
+    return list(harness.arrivals())
 
 
 def round_trip(harness: Harness, *messages: Message) -> Sequence[Arrival]:
@@ -148,7 +152,7 @@ def round_trip(harness: Harness, *messages: Message) -> Sequence[Arrival]:
 class Conformance:
     def test_closes_without_having_sent_anything(self, harness: Harness) -> None:
         using(harness.destination(), lambda _: asyncio.sleep(0))
-        assert not harness.arrivals()
+        assert not list(harness.arrivals())
 
     def test_json_arrives_byte_for_byte(self, harness: Harness) -> None:
         bodies = [EXACT_JSON, b"null", b'""', b'"%b"' % (b"x" * 100_000)]

@@ -131,7 +131,8 @@ class RabbitMQServer(Server):
         (folder / "plugins").write_text("[].")
         (folder / "rabbitmq.conf").write_text(
             f"listeners.tcp.1 = {HOST}:{self.port}\nlisteners.ssl.1 = {HOST}:{self.tls_port}\n"
-            f"ssl_options.certfile = {self.certificates.cert}\nssl_options.keyfile = {self.certificates.key}\n"
+            f"ssl_options.certfile = {self.certificates.cert}\n"
+            f"ssl_options.keyfile = {self.certificates.key}\n"
             f"default_user = relay\ndefault_pass = {PASSWORD}\nmax_message_size = {SIZE_LIMIT}\n"
         )
         loopback = "-kernel inet_dist_use_interface {127,0,0,1}"

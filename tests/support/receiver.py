@@ -25,7 +25,7 @@ class Request:
 
 
 class Receiver:
-    """`answer(request)` returns the reply's bytes, or writes to `request.connection` and returns None to hang up."""
+    """`answer(request)` returns the reply's bytes, or None to hang up."""
 
     def __init__(self, answer=lambda request: reply(200), certificates=None, ask_for_certificate=False):
         self.answer = answer

@@ -1,0 +1,111 @@
+import json
+from collections import Counter
+
+import pytest
+
+from relay.destinations.link import BrokerError
+from relay.errors import Reject, Unreachable
+from relay.testing.conformance import Harness, attempt, message, round_trip, using
+from tests.support.brokers import AWS_SETTINGS, need_module
+from tests.support.consumers import SnsHarness, SqsHarness, StandardSqsHarness
+from tests.support.receiver import Receiver, reply
+
+need_module("boto3")
+
+from relay.destinations.aws import AwsOptions  # noqa: E402
+from relay.destinations.sqs import Queue  # noqa: E402
+
+
+@pytest.fixture
+def scripted(monkeypatch):
+    """A stand-in for SQS, whose `on_batch(entries)` gives the status and body of each reply."""
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    harness = Harness()
+
+    def answer(request):
+        entries = json.loads(request.body).get("Entries")
+        status, body = (
+            harness.on_batch(entries) if entries else (200, {"QueueUrl": f"{receiver.url}/1/orders"})
+        )
+        return reply(status, body=json.dumps(body).encode())
+
+    with Receiver(answer) as receiver:
+        harness.to, harness.options = "sqs://orders", AwsOptions(**AWS_SETTINGS, endpoint_url=receiver.url)
+        yield harness
+
+
+def test_only_the_failed_entries_of_a_batch_are_sent_again(scripted):
+    calls, accepted = [], Counter()
+
+    def on_batch(entries):
+        calls.append(entries)
+        if len(calls) == 3:
+            return 500, {"__type": "InternalError"}
+        # The first call refuses two entries, and says nothing at all of a third.
+        refused, kept = (entries[:2], entries[3:]) if len(calls) == 1 else ([], entries)
+        accepted.update(entry["MessageBody"] for entry in kept)
+        failed = [{"Id": entry["Id"], "SenderFault": False, "Code": "InternalError"} for entry in refused]
+        return 200, {"Successful": [{"Id": entry["Id"]} for entry in kept], "Failed": failed}
+
+    async def work(destination):
+        waiting = [message(b"%d" % n) for n in range(25)]
+        while waiting:
+            batch, waiting = waiting[:10], waiting[10:]
+            results = await attempt(destination, batch)
+            assert all(result is None or type(result) is BrokerError for result in results)
+            waiting += [sent for sent, result in zip(batch, results, strict=True) if result]
+
+    scripted.on_batch = on_batch
+    using(scripted.destination(), work)
+    assert accepted == {str(n): 1 for n in range(25)}
+
+
+def test_a_queue_with_a_lower_limit_rejects_only_the_message_that_is_over_it(scripted):
+    def on_batch(entries):
+        if any(len(entry["MessageBody"]) > 1024 for entry in entries):
+            return 400, {
+                "__type": "InvalidParameterValue",
+                "message": "Message must be shorter than 1024 bytes.",
+            }
+        return 200, {"Successful": [{"Id": entry["Id"]} for entry in entries]}
+
+    scripted.on_batch = on_batch
+    sent = [message(), message(b"1" * 2000), message()]
+    results = using(scripted.destination(), lambda destination: attempt(destination, sent))
+    assert [result and type(result) for result in results] == [None, Reject, None]
+
+
+@pytest.mark.parametrize("kind", [StandardSqsHarness, SnsHarness])
+def test_ten_messages_near_the_size_limit_arrive(moto, kind):
+    harness = kind(moto)
+    assert len(round_trip(harness, *(message(b"1" * (harness.too_large * 6 // 10)) for _ in range(10)))) == 10
+
+
+@pytest.mark.parametrize(
+    "headers", [{f"h{n}": "x" for n in range(11)}, {"AWS.x": "1"}, {"a": ""}, {"a": "\1"}]
+)
+def test_headers_that_do_not_fit_as_attributes_are_packed_into_one(moto, headers):
+    harness = StandardSqsHarness(moto)
+    assert round_trip(harness, message(headers=headers))[0].headers == headers
+    assert set(harness.records()[0]["MessageAttributes"]) == {"relay-id", "relay-topic", "relay-headers"}
+
+
+def test_a_fifo_group_is_the_key_or_a_digest_of_a_key_that_sqs_would_refuse(moto):
+    harness, keyless = SqsHarness(moto), message()
+    round_trip(harness, keyless, *(message(key=key) for key in ["order-7", "a b", "a b", "k" * 129]))
+    groups = Counter(record["Attributes"]["MessageGroupId"] for record in harness.records())
+    assert groups.pop("order-7") == groups.pop(keyless.id_text) == 1
+    assert sorted((len(group), count) for group, count in groups.items()) == [(64, 1), (64, 2)]
+
+
+@pytest.mark.parametrize("kind", [SqsHarness, SnsHarness])
+def test_a_missing_queue_or_topic_is_named_and_uses_no_attempt(moto, kind):
+    harness = kind(moto)
+    harness.to = harness.to.replace(harness.name, "absent")
+    [refusal] = using(harness.destination(), lambda destination: attempt(destination, [message()]))
+    assert isinstance(refusal, Unreachable) and "absent.fifo" in str(refusal) and "exist" in str(refusal)
+
+
+def test_a_queue_may_be_named_as_in_its_url():
+    address = "sqs://sqs.eu-north-1.amazonaws.com/123456789012/Orders.fifo"
+    assert Queue.parse(address) == Queue("Orders.fifo", "123456789012", "eu-north-1")

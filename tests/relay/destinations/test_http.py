@@ -1,0 +1,252 @@
+"""The client against servers that misbehave, on the loop that workers use."""
+
+import asyncio
+import socket
+import threading
+import time
+from contextlib import ExitStack
+from ipaddress import ip_address
+
+import pytest
+
+from relay.destinations.http import HttpClient, HttpError, Origin, Reply, Url
+from relay.destinations.http.connection import MAX_REPLY_BYTES
+from relay.destinations.network import TlsOptions
+from relay.errors import Unreachable
+from tests.support.brokers import HOST, Certificates
+from tests.support.receiver import Receiver, reply
+
+uvloop = pytest.importorskip("uvloop")
+
+
+@pytest.fixture
+def receiver():
+    with Receiver() as receiver:
+        yield receiver
+
+
+def run(work, tls=None, **settings):
+    async def main():
+        client = HttpClient(tls or TlsOptions(), **{"connect_timeout": 10, "max_idle": 8, **settings})
+
+        async def post(url, body=b""):
+            url = Url.parse(url)
+            head = f"{url.request_start}content-length: {len(body)}\r\n\r\n"
+            return await client.post(url.origin, head.encode() + body)
+
+        try:
+            return await work(post)
+        finally:
+            client.close()
+
+    return uvloop.run(main())
+
+
+def statuses(url, count):
+    async def work(post):
+        return [(await post(url))[0] for _ in range(count)]
+
+    return run(work)
+
+
+async def until(condition):
+    async with asyncio.timeout(20):
+        while not condition():
+            await asyncio.sleep(0.01)
+
+
+def then_hang_up(data):
+    return lambda request: request.connection.sendall(data)
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        reply(200, body=b"ok"),
+        b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n2\r\nok\r\n0\r\n\r\n",
+        b"HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 103 Early Hints\r\nlink: x\r\n\r\n" + reply(200),
+        b"HTTP/1.1 200\r\ncontent-length: 0\r\n\r\n",
+    ],
+)
+def test_one_connection_serves_request_after_request(receiver, answer):
+    receiver.answer = lambda request: answer
+    assert statuses(receiver.url, 5) == [200] * 5
+    assert len(receiver.connections) == 1
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        then_hang_up(b"HTTP/1.0 200 OK\r\n\r\nread until the end"),
+        then_hang_up(reply(200)),
+        then_hang_up(b"HTTP/1.1 200 OK\r\ncontent-length: 9\r\n\r\ncut"),
+        lambda request: reply(200, "connection: close"),
+        lambda request: reply(200) + reply(500),
+        lambda request: reply(200) + b"HTTP/1.1 5",
+        lambda request: reply(200) + b"junk",
+    ],
+)
+def test_a_connection_that_cannot_be_trusted_again_is_replaced(receiver, answer):
+    receiver.answer = answer
+    assert statuses(receiver.url, 3) == [200] * 3
+    assert len(receiver.requests) == len(receiver.connections) == 3
+
+
+def test_a_kept_connection_that_the_server_drops_costs_no_attempt(receiver):
+    answers = iter([reply(200), None, reply(201)])
+    receiver.answer = lambda request: next(answers)
+    assert statuses(receiver.url, 2) == [200, 201]
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        b"",
+        b"SSH-2.0\r\n",
+        b"HTTP/1.1 200 OK\r\ncut: off",
+        b"HTTP/1.1 100 Continue\r\n\r\n",
+        b"HTTP/1.1 101 Switching\r\nconnection: upgrade\r\nupgrade: x\r\n\r\n",
+    ],
+)
+def test_anything_short_of_a_final_reply_is_a_failure(receiver, data):
+    receiver.answer = then_hang_up(data)
+    with pytest.raises(HttpError):
+        statuses(receiver.url, 1)
+    assert len(receiver.requests) == 1
+
+
+def endless(start):
+    def answer(request):
+        request.connection.sendall(start)
+        while True:
+            request.connection.sendall(b"x" * 4096)
+
+    return answer
+
+
+def test_an_endless_reply_is_read_only_so_far(receiver):
+    receiver.answer = endless(b"HTTP/1.1 200 OK\r\n\r\n")
+    status, received = run(lambda post: post(receiver.url))
+    assert status == Reply(received).status == 200 and len(received) < 8 * MAX_REPLY_BYTES
+    receiver.answer = endless(b"HTTP/1.1 200 OK\r\nheader: ")
+    with pytest.raises(HttpError, match="headers are over"):
+        statuses(receiver.url, 1)
+
+
+def test_a_trickling_reply_is_cancelled_with_its_connection_and_holds_up_no_other(receiver):
+    def answer(request):
+        if request.path == "/fast":
+            return reply(200)
+        request.connection.sendall(b"HTTP/1.1 200 OK\r\ncontent-length: 100000\r\n\r\n")
+        while request.connection.send(b"x"):
+            time.sleep(0.01)
+        return None
+
+    async def work(post):
+        slow = asyncio.create_task(post(receiver.url))
+        await until(lambda: receiver.requests)
+        assert (await post(f"{receiver.url}/fast"))[0] == 200
+        assert not slow.done()
+        slow.cancel()
+        await until(lambda: receiver.open_connections() == 1)
+
+    receiver.answer = answer
+    run(work)
+
+
+def test_a_server_that_answers_before_it_reads_still_gets_the_whole_body():
+    body, received, answered = b"x" * 16_000_000, [], threading.Event()
+
+    def serve(listener):
+        with listener.accept()[0] as connection:
+            start = connection.recv(100)
+            connection.sendall(reply(202))
+            answered.wait()
+            received.append(start + connection.makefile("rb").read())
+
+    async def work(post):
+        assert (await post(f"http://{HOST}:{listener.getsockname()[1]}", body))[0] == 202
+        answered.set()
+        await until(lambda: received)
+
+    with socket.create_server((HOST, 0)) as listener:
+        threading.Thread(target=serve, args=[listener], daemon=True).start()
+        run(work)
+    assert received[0].endswith(body)
+
+
+def test_a_handshake_that_never_ends_is_unreachable():
+    with (
+        socket.create_server((HOST, 0)) as silent,
+        pytest.raises(Unreachable, match=r"no answer within 0\.1 s"),
+    ):
+        run(lambda post: post(f"https://{HOST}:{silent.getsockname()[1]}"), connect_timeout=0.1)
+
+
+def resolving(answer, work):
+    async def patched(post):
+        async def getaddrinfo(host, port, **_):
+            return [(socket.AF_INET, socket.SOCK_STREAM, 0, "", (address, port)) for address in answer()]
+
+        asyncio.get_running_loop().getaddrinfo = getaddrinfo
+        return await work(post)
+
+    return patched
+
+
+def test_a_name_that_does_not_resolve_is_unreachable():
+    def fail():
+        raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
+
+    with pytest.raises(Unreachable, match="not known"):
+        run(resolving(fail, lambda post: post("http://hooks.test")))
+
+
+def test_the_certificate_must_name_the_host(tmp_path):
+    certificates = Certificates(tmp_path)
+    with Receiver(certificates=certificates) as receiver, pytest.raises(Unreachable, match="mismatch"):
+        work = resolving(lambda: [HOST], lambda post: post(f"https://hooks.test:{receiver.port}"))
+        run(work, TlsOptions(ca_file=certificates.ca))
+
+
+def test_the_next_address_is_tried_when_one_refuses(receiver):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.2", receiver.port))
+        work = resolving(lambda: ["127.0.0.2", HOST], lambda post: post(f"http://hooks.test:{receiver.port}"))
+        assert run(work)[0] == 200
+
+
+def test_the_address_check_runs_before_any_connection(receiver):
+    def refuse(address):
+        raise PermissionError(f"{address} is private")
+
+    with pytest.raises(Unreachable, match=f"{HOST} is private"):
+        run(lambda post: post(receiver.url), check_address=refuse)
+    assert not receiver.connections
+    seen = []
+    assert run(lambda post: post(receiver.url), check_address=seen.append)[0] == 200
+    assert seen == [ip_address(HOST)]
+
+
+def test_idle_connections_are_bounded_across_origins():
+    async def work(post):
+        for receiver in receivers:
+            await post(receiver.url)
+        await until(lambda: [receiver.open_connections() for receiver in receivers] == [0, 0, 1, 1])
+
+    with ExitStack() as stack:
+        receivers = [stack.enter_context(Receiver()) for _ in range(4)]
+        run(work, max_idle=2)
+
+
+def test_an_idle_connection_is_closed_in_time(receiver):
+    async def work(post):
+        await post(receiver.url)
+        await until(lambda: not receiver.open_connections())
+
+    run(work, idle_seconds=0.02)
+
+
+def test_a_url_names_its_origin_as_dns_and_http_need_it():
+    assert Url.parse("https://Bücher.example:443/x").origin == Origin("https", "xn--bcher-kva.example", 443)
+    assert Url.parse("http://[::1]:81").request_start == "POST / HTTP/1.1\r\nhost: [::1]:81\r\n"
