@@ -13,11 +13,9 @@ from pool.errors import StartError
 from pool.lifetime import Lifetime
 from pool.loading import describe
 from pool.options import FLUSH_SECONDS
-from pool.service import BackgroundService, Declaration, backoff, call
+from pool.service import STEADY_SECONDS, BackgroundService, Declaration, backoff, call
 
 log = logging.getLogger("pool")
-
-_STEADY_SECONDS = 10.0
 
 
 @dataclass
@@ -102,11 +100,11 @@ class ServiceGroup:
                 self._report(declared, error)
             if declared.on_error == "stop":
                 self._lifetime.stop(1)
-            failures = 1 if time.monotonic() - began > _STEADY_SECONDS else failures + 1
-            member.task, task = None, member.task  # it owes no beats while it backs off
-            if declared.on_error != "restart" or not await self._stopping.sleep(backoff(failures + 1)):
+            failures = 1 if time.monotonic() - began > STEADY_SECONDS else failures + 1
+            delay = backoff(failures + 1)
+            member.service._beaten, member.quiet = False, -delay  # it owes no beats while it backs off
+            if declared.on_error != "restart" or not await self._stopping.sleep(delay):
                 return
-            member.task, member.quiet = task, 0.0
 
     def _report(self, declared: Declaration, error: BaseException) -> None:
         outcome = {"stop": "the host stops", "restart": "it will restart", "ignore": "it stays stopped"}

@@ -98,7 +98,7 @@ class Health:
 
     def _live(self) -> dict[str, bool]:
         roster = self._supervisor.roster
-        turning = time.monotonic() - self._supervisor.turned_at < roster.options.heartbeat_timeout
+        turning = time.monotonic() - self._supervisor.turned_at < roster.options.longest_pause
         # Once a stuck child's successor runs, restarting the whole host would mend nothing.
         stalled = any(
             any(child.state == "stuck" or child.blocked for child in children)

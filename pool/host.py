@@ -280,7 +280,7 @@ def _seconds(name: str, value: Seconds) -> float:
     try:
         seconds = parse_duration(value)
     except ValueError as error:
-        raise StartError(f"{name} is not a duration: {error}") from None
+        raise StartError(f"{name} {error}.") from None
     if seconds < SHORTEST_INTERVAL:
         raise StartError(f"{name} must be at least 1ms, not {value!r}.")
     return seconds

@@ -54,3 +54,8 @@ class HostOptions:
         _require_positive(self, "workers", "heartbeat_timeout", "start_timeout")
         if self.workers > 1024:
             raise ValueError(f"workers must be at most 1024, not {self.workers}")
+
+    @property
+    def longest_pause(self) -> float:
+        """How long a loop may stand still. Less than a second could not be told from a healthy one."""
+        return max(1.0, self.heartbeat_timeout)

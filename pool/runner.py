@@ -2,6 +2,8 @@
 
 import asyncio
 import faulthandler
+import inspect
+import io
 import logging
 import math
 import select
@@ -17,6 +19,7 @@ from pool.board import STAMP_EVERY, Board
 from pool.channel import Channel, hush
 from pool.errors import StartError
 from pool.group import ServiceGroup
+from pool.health import Probe, run_checks
 from pool.lifetime import Lifetime
 from pool.loading import Address, describe
 from pool.platforms import processes
@@ -45,6 +48,8 @@ def child_main(
     processes.is_child = True
     channel, board = Channel(connection, send_timeout=5), Board(arena)
     board.record_stacks()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # or a kill would lose what was printed
+        sys.stdout.reconfigure(line_buffering=True)
     try:
         host = address.load()
         host.configure(config=config, overrides=overrides)
@@ -60,10 +65,11 @@ def child_main(
             loop.add_signal_handler(signal.SIGTERM, runner.terminated)
         loop.run_until_complete(runner.run())
     except StartError as error:
+        log.debug("The %s cannot start", identity, exc_info=error, extra={"event": "worker.start_failed"})
         channel.send("failed", describe(error))
         processes.leave(1)
     except BaseException:
-        log.exception("%s failed", identity, extra={"event": "worker.failed"})
+        log.exception("The %s failed", identity, extra={"event": "worker.failed"})
         processes.leave(1)
     processes.leave(0)
 
@@ -93,11 +99,12 @@ class Runner:
         self._retired: set[bool] = set()
         self._may_start = asyncio.Event()
         self._checking: set[asyncio.Task[None]] = set()
+        self._plain_checks: dict[object, asyncio.Task[object]] = {}
         self.lifetime = Lifetime(lambda exit_code: channel.send("stop", exit_code))
         self._worker = Worker(identity, board, self._options.recycle, self._ask_to_retire)
         declarations = host._declared(identity.per, spare=identity.spare)
         self._group = ServiceGroup(declarations, self.lifetime)
-        board.patience = max([self._options.heartbeat_timeout, *(d.stuck_after or 0 for d in declarations)])
+        board.patience = max([self._options.longest_pause, *(d.stuck_after or 0 for d in declarations)])
         bell.set_inheritable(False)
         bell.setblocking(False)
 
@@ -178,8 +185,6 @@ class Runner:
             self._drain()
 
     async def _check(self, tag: str) -> None:
-        from pool.health import run_checks
-
         checks = {
             check.name: self._checker(check.function)
             for check in self._host._checks
@@ -187,8 +192,14 @@ class Runner:
         }
         self._channel.send("checked", tag, await run_checks(checks, self._options.health.timeout))
 
-    def _checker(self, function: Callable[..., Any]) -> Callable[[], Any]:
-        return lambda: call(self._scopes.bind(function))
+    def _checker(self, function: Callable[..., Any]) -> Probe:
+        bound = self._scopes.bind(function)
+        if inspect.iscoroutinefunction(bound):
+            return bound
+        # A thread cannot be cancelled, so later probes wait for one that hangs, and start no more.
+        if function not in self._plain_checks or self._plain_checks[function].done():
+            self._plain_checks[function] = asyncio.create_task(call(bound))
+        return lambda: asyncio.shield(self._plain_checks[function])
 
 
 def _watch(

@@ -14,6 +14,7 @@ from pool.errors import StartError
 from pool.loading import locate
 from pool.platforms import processes
 from pool.service import call
+from pool.supervision.log import flush
 from pool.supervision.supervisor import Supervisor
 
 if TYPE_CHECKING:
@@ -33,8 +34,9 @@ def run(host: "Host") -> NoReturn:
         exit_code = windows.run_if_service(host.name, lambda attach: supervise(host, attach))
     else:
         exit_code = supervise(host)
-    if any(not thread.daemon for thread in threading.enumerate() if thread is not threading.main_thread()):
-        processes.leave(exit_code)  # such as a name look-up that hangs, which Python would wait for
+    # Python's own exit would wait on a blocked stderr, or on an executor's hung name look-up.
+    if not flush() or threading.active_count() > 2:  # this thread and the log's
+        processes.leave(exit_code)
     sys.exit(exit_code)
 
 

@@ -14,6 +14,9 @@ from pool.lifetime import Stopping
 Placement = Literal["host", "worker", "supervisor"]
 OnError = Literal["stop", "restart", "ignore"]
 
+STEADY_SECONDS = 10.0
+"""What has run for this long has its earlier failures forgotten."""
+
 
 class BackgroundService:
     """Define any of `start`, `run` and `stop`. Each may be async, or plain to get a thread of its own."""
@@ -49,8 +52,19 @@ class Declaration:
 
 async def call(function: Callable[..., Any], *args: object) -> Any:
     """Await an async function; run a plain one on a daemon thread, which cannot hold up the exit."""
-    if inspect.iscoroutinefunction(function):
-        return await function(*args)
+    try:
+        result = (
+            function(*args) if inspect.iscoroutinefunction(function) else await _on_thread(function, args)
+        )
+        # A plain decorator around an async function also hands back a coroutine.
+        return await result if inspect.isawaitable(result) else result
+    except asyncio.CancelledError as error:
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise
+        raise RuntimeError("it awaited something that was cancelled") from error
+
+
+def _on_thread(function: Callable[..., Any], args: tuple[object, ...]) -> "asyncio.Future[Any]":
     outcome: concurrent.futures.Future[Any] = concurrent.futures.Future()
     outcome.set_running_or_notify_cancel()
 
@@ -66,9 +80,7 @@ async def call(function: Callable[..., Any], *args: object) -> Any:
 
     name = getattr(function, "__qualname__", None)
     threading.Thread(target=contextvars.copy_context().run, args=(work,), name=name, daemon=True).start()
-    result = await asyncio.wrap_future(outcome)
-    # A plain decorator around an async function hands back its coroutine.
-    return await result if inspect.isawaitable(result) else result
+    return asyncio.wrap_future(outcome)
 
 
 def backoff(failures: int) -> float:

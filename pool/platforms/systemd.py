@@ -5,6 +5,7 @@ import math
 import os
 import re
 import socket
+import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -41,7 +42,7 @@ class Notifier:
             self._send("WATCHDOG=1")
 
     def _send(self, text: str) -> None:
-        if self._address:
+        if self._address and sys.platform != "win32":
             with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as notify:
                 notify.setblocking(False)
                 notify.sendto(text.encode(), self._address)

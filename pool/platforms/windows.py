@@ -33,7 +33,7 @@ def run_if_service(name: str, supervise: Supervise) -> int:
     servicemanager.Initialize(name, None)
     servicemanager.PrepareToHostSingle(_service_class(name, supervise, exit_codes.append))
     try:
-        servicemanager.StartServiceCtrlDispatcher()
+        servicemanager.StartServiceCtrlDispatcher()  # type: ignore[no-untyped-call]
     except pywintypes.error as error:
         if error.winerror != _NOT_STARTED_AS_A_SERVICE:
             raise
@@ -45,7 +45,7 @@ def _service_class(name: str, supervise: Supervise, finished: Callable[[int], No
     import win32service
     import win32serviceutil
 
-    class Service(win32serviceutil.ServiceFramework):  # type: ignore[misc]
+    class Service(win32serviceutil.ServiceFramework):
         _svc_name_ = name
 
         def __init__(self, arguments: Sequence[str]) -> None:

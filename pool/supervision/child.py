@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import contextlib
-import logging
 import math
 import os
 import signal
@@ -13,15 +12,14 @@ import time
 from collections.abc import Callable
 from typing import Literal
 
-from pool.board import Board
+from pool.board import STAMP_EVERY, Board
 from pool.channel import Channel, ring
 from pool.options import FLUSH_SECONDS, HostOptions
+from pool.supervision.log import log
 from pool.supervision.spawning import Process
 from pool.supervision.stuck import StuckWatch
 from pool.supervision.workers import WorkerExit
 from pool.worker import Identity
-
-log = logging.getLogger("pool")
 
 Launch = Callable[[Identity, Board, socket.socket, socket.socket], Process]
 
@@ -98,7 +96,8 @@ class Child:
             self._process.terminate()
 
     def mark_draining(self, deadline: float, stuck: bool = False) -> None:
-        self.state = "stuck" if stuck or self.state == "stuck" else "draining"
+        if not self.leaving:  # the first reason to leave is the cause of its exit
+            self.state = "stuck" if stuck else "draining"
         self.kill_at = min(self.kill_at, deadline + KILL_AFTER_DEADLINE)
 
     def kill_if_overdue(self, now: float) -> None:
@@ -121,7 +120,7 @@ class Child:
 
     def _why_stuck(self) -> str | None:
         if self._board.stamp:
-            if not self._watch.silent:
+            if self._watch.silent < 2 * STAMP_EVERY:
                 return None
             return self._watch.verdict(self._board.last_deadline(), self._board.patience)
         if self._watch.silent > self._options.start_timeout:
@@ -156,6 +155,8 @@ class Child:
             )
         elif code and self.loaded and not self._killed and not self.failure:
             self.problems.append(f"the {self.identity} ended with {detail}")
+        for tag in list(self._answers):
+            self.answer(tag, {})
         self._process.close()
         self.channel.close()
         with self._bell_lock:

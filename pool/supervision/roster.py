@@ -1,6 +1,5 @@
 """Which children there should be, and what to do when one is missing, outdated or cannot start."""
 
-import logging
 import os
 import time
 from collections.abc import Collection
@@ -8,16 +7,14 @@ from dataclasses import dataclass
 
 from pool.errors import StartError
 from pool.options import HostOptions
-from pool.service import backoff
+from pool.service import STEADY_SECONDS, backoff
 from pool.supervision.child import Child, Launch
+from pool.supervision.log import log
 from pool.supervision.workers import WorkerExit
 from pool.worker import Identity
 
-log = logging.getLogger("pool")
-
 HOST, WORKER, BOTH = ("host",), ("worker",), ("host", "worker")
 
-STEADY_SECONDS = 10.0
 MOST_FAILED_STARTS = 6
 
 Place = tuple[tuple[str, ...], int]
@@ -34,7 +31,7 @@ class Roster:
     def __init__(
         self, options: HostOptions, placements: Collection[str], spawn: Launch, embed: Launch | None
     ) -> None:
-        self.options = options
+        self.options = self._options_before_reload = options
         self.placements = placements
         self.children: tuple[Child, ...] = ()
         """Replaced and never changed, so that other threads can read it."""
@@ -64,10 +61,12 @@ class Roster:
         )
 
     def reconcile(self, now: float) -> None:
-        """Raises StartError when the host should give up."""
+        """Start what is missing and drain what is replaced. Raises StartError to give up."""
         places = self.places()
         for place in places:
             self._fill(place, now)
+        if not self.was_complete:
+            self.was_complete = self.complete()
         for child in self.children:
             if not child.leaving and not child.spare and self._superseded(child, places):
                 child.drain(now + self.options.shutdown_timeout)
@@ -92,11 +91,12 @@ class Roster:
 
     def _superseded(self, child: Child, places: list[Place]) -> bool:
         if _place(child) not in places:
-            return not any(other.state == "starting" for other in self.children)
-        return child.outdated and any(
-            other.state == "running" or (other.loaded and other.identity.per == HOST)
-            for other in self.at(_place(child))
-            if not other.outdated and not other.leaving
+            return self.complete()  # a reload asked for fewer workers, and has succeeded
+        neighbours = self.at(_place(child))
+        return any(
+            later.state == "running" or (later.loaded and later.identity.per == HOST)
+            for later in neighbours[neighbours.index(child) + 1 :]
+            if not later.leaving
         )
 
     def add_spare(self) -> None:
@@ -110,7 +110,7 @@ class Roster:
         self.children += (Child(identity, launch, self.options),)
 
     def outdate(self, options: HostOptions) -> None:
-        self.options = options
+        self._options_before_reload, self.options = self.options, options
         self._records.clear()
         for child in self.children:
             child.outdated = True
@@ -142,13 +142,14 @@ class Roster:
 
     def _could_not_start(self, place: Place, reason: str, *, certain: bool) -> None:
         """An error at first start is the app's; a death may be bad luck; later, a fault may pass."""
-        record = self._records[place]
+        record = self._records.setdefault(place, _Record())
         record.failed_starts += 1
         if certain and not self.was_complete:
             raise StartError(reason)
         extra = {"event": "worker.start_failed"}
         if any(child.outdated and child.state == "running" for child in self.at(place)):
             log.error("The reload failed, so the old code keeps running. %s", reason, extra=extra)
+            self.options = self._options_before_reload
             for child in self.children:
                 child.outdated = False
             return

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -15,7 +14,6 @@ from pool.loading import describe
 if TYPE_CHECKING:
     from pool.host import Host
 
-log = logging.getLogger("pool")
 
 STOP_SECONDS = 1.5
 
@@ -56,4 +54,4 @@ class SupervisorServices:
 
     def _tick(self) -> None:
         self.turned_at = time.monotonic()
-        self.loop.call_later(1, self._tick)
+        self.loop.call_later(0.5, self._tick)

@@ -1,7 +1,6 @@
 """The parent's one loop. No user code runs in it, so nothing can stall it."""
 
 import functools
-import logging
 import math
 import os
 import queue
@@ -20,6 +19,7 @@ from pool.options import HostOptions
 from pool.platforms import processes
 from pool.platforms.systemd import Notifier
 from pool.supervision.child import KILL_AFTER_DEADLINE, Child, Launch
+from pool.supervision.log import flush, log
 from pool.supervision.roster import Roster
 from pool.supervision.services import STOP_SECONDS, SupervisorServices
 from pool.supervision.spawning import spawn
@@ -27,8 +27,6 @@ from pool.supervision.workers import Workers
 
 if TYPE_CHECKING:
     from pool.host import Host
-
-log = logging.getLogger("pool")
 
 
 class Supervisor:
@@ -72,13 +70,13 @@ class Supervisor:
                     self._fail(str(error))
                 self._report(now)
         finally:
-            for child in self.roster.children:  # there are none, unless the loop itself failed
-                child.kill()
+            self._kill_all()  # there are none left, unless the loop itself failed
             self._host._health = None
             self._problems += self.services.stop()
             self._bell.close()
             self._doorbell.close()
         self._log_the_end()
+        flush()
         return self.exit_code
 
     # Requests, which are safe from signal handlers and from other threads.
@@ -88,7 +86,7 @@ class Supervisor:
 
     def stop_now(self, exit_code: int) -> None:
         self.stop(exit_code)
-        self._request(lambda: [child.kill() for child in self.roster.children])  # type: ignore[func-returns-value]
+        self._request(self._kill_all)
 
     def reload(self) -> None:
         self._request(self._reload)
@@ -114,7 +112,10 @@ class Supervisor:
                 if not child.channel.closed:
                     selector.register(child.channel.socket, selectors.EVENT_READ, child)
             for key, _ in selector.select(min(timeout, next_kill - time.monotonic())):
-                self._hear(key.data) if key.data else hush(self._doorbell)
+                if key.data:
+                    self._hear(key.data)
+                else:
+                    hush(self._doorbell)
 
     def _hear(self, child: Child) -> None:
         for message in child.channel.receive():
@@ -163,13 +164,13 @@ class Supervisor:
             processes.reap_strangers({child.pid for child in self.roster.children})
 
     def _report(self, now: float) -> None:
-        if now - self.services.turned_at < self.roster.options.heartbeat_timeout:
+        if now - self.services.turned_at < self.roster.options.longest_pause:
             self._systemd.alive()
         if self.stopping.is_set() or not self.services.lifetime.started.is_set():
             return
         running = sum(child.state == "running" for child in self._live_workers())
         if (self._reloading or not self.ready.is_set()) and self.roster.complete():
-            self.roster.was_complete, self._reloading = True, False
+            self._reloading = False
             extra = {"event": "host.ready", "workers": running, "pid": os.getpid()}
             log.info("%s is ready", self._host.name, extra=extra)
             self._systemd.ready()
@@ -189,6 +190,10 @@ class Supervisor:
         self._systemd.status("Draining")
         if not self.failure:
             log.info("Draining, for up to %g s", timeout, extra={"event": "host.draining"})
+
+    def _kill_all(self) -> None:
+        for child in self.roster.children:
+            child.kill()
 
     def _fail(self, reason: str) -> None:
         self.failure = self.failure or reason
