@@ -1,9 +1,11 @@
 """The relay's settings. `docs/routes.md` describes each."""
 
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Literal
 
-from pool import Duration, Secret, Size
+from pool import Duration, Secret, Size, parse_duration
+from relay.errors import RelayError
 
 MAX_CONCURRENCY = 10_000
 
@@ -13,8 +15,21 @@ def _require(holds: bool, complaint: str) -> None:
         raise ValueError(complaint)
 
 
+def moment_or_age(text: str) -> datetime | float:
+    """A time such as 2027-01-03T09:00Z, which is UTC unless it says otherwise, or the seconds in "2h"."""
+    try:
+        return parse_duration(text)
+    except ValueError:
+        try:
+            moment = datetime.fromisoformat(text.upper())
+        except ValueError:
+            raise ValueError(f"{text!r} is neither a time (2027-01-03T09:00Z) nor a duration (2h)") from None
+        return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+
+
 @dataclass(frozen=True)
 class RelayOptions:
+    app: str | None = None
     database_url: Secret | None = None
     schema: str = "relay"
     retention: Duration = 7 * 86_400.0
@@ -30,6 +45,14 @@ class RelayOptions:
         _require(self.schema.isprintable() and "$" not in self.schema, "schema must be printable, with no $")
         _require(self.threads > 0, "threads must be at least 1")
         _require(self.database_timeout > 0, "database_timeout must be more than 0")
+
+    @property
+    def url(self) -> str:
+        if not self.database_url:
+            raise RelayError(
+                "No database is set. Set DATABASE_URL to postgresql://user:password@host/database"
+            )
+        return self.database_url
 
 
 @dataclass(frozen=True)
@@ -52,3 +75,5 @@ class RouteOptions:
         _require(self.timeout > 0, "timeout must be more than 0")
         _require(0 < self.concurrency <= MAX_CONCURRENCY, f"concurrency must be 1 to {MAX_CONCURRENCY}")
         _require(self.max_attempts > 0, "max_attempts must be at least 1")
+        if self.start_from is not None:
+            moment_or_age(self.start_from)

@@ -74,3 +74,13 @@ def database_url(server_url, migrated_template):
 def db(database_url):
     with psycopg.connect(database_url, autocommit=True) as connection:
         yield connection
+
+
+@pytest.fixture
+def project(tmp_path, database_url, db):
+    """A folder in which to run real `relay` commands against this test's database."""
+    from tests.support.hosts import Project
+
+    project = Project(tmp_path, database_url, db)
+    yield project
+    project.close()

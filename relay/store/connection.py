@@ -1,11 +1,17 @@
 """How the relay connects, and how it words a failure to."""
 
-from typing import Any
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
 from relay.errors import RelayError
+
+if TYPE_CHECKING:
+    from pool import Stopping
 
 DEFAULTS = {
     "application_name": "relay",
@@ -33,18 +39,33 @@ def parameters(url: str) -> dict[str, Any]:
     if "@" in str(given.get("host", "")).lstrip("@"):
         raise RelayError("database_url has more than one @. Write the one in the password as %40.")
     if not str(given.get("port", "0")).replace(",", "0").isdigit():
-        raise RelayError("database_url has a port that is no number. Percent-encode a / or : in the password.")
+        raise RelayError(
+            "database_url has a port that is no number. Percent-encode a / or : in the password."
+        )
     return DEFAULTS | given | {"client_encoding": "utf8", "autocommit": True, "prepare_threshold": None}
 
 
-def connect(url: str) -> psycopg.Connection:
-    """A blocking connection, for commands."""
-    try:
-        conn = psycopg.connect(**parameters(url), cursor_factory=psycopg.RawCursor)
-    except psycopg.OperationalError as error:
-        raise Unavailable(f"Cannot connect to the database: {one_line(error)}. Check database_url.") from None
+@contextmanager
+def connect(
+    url: str, *, patience: float = 0.0, stopping: "Stopping | None" = None
+) -> Iterator[psycopg.Connection]:
+    """A blocking connection, whose errors become one line. Waits `patience` seconds for a server to come up."""
+    give_up_at = time.monotonic() + patience
+    while True:
+        try:
+            conn = psycopg.connect(**parameters(url), cursor_factory=psycopg.RawCursor)
+            break
+        except psycopg.Error as error:
+            reason = one_line(error).removeprefix("connection failed: ")
+            refused = "FATAL:" in reason and "the database system is" not in reason
+            if refused or time.monotonic() >= give_up_at or not (stopping and stopping.sleep_sync(0.2)):
+                raise Unavailable(f"Cannot connect to the database: {reason}. Check DATABASE_URL.") from None
     conn.isolation_level = psycopg.IsolationLevel.READ_COMMITTED
-    return conn
+    try:
+        with conn:
+            yield conn
+    except psycopg.Error as error:
+        raise Unavailable(f"The database said: {one_line(error)}") from None
 
 
 class Unavailable(RelayError):

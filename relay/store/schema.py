@@ -12,7 +12,7 @@ from psycopg import errors
 
 from relay.errors import RelayError
 from relay.store.connection import connect
-from relay.store.sql_files import fill, read_folder, statement
+from relay.store.sql_files import fill, migrations, read_folder, statement
 
 # Waiting for a table lock makes producers queue behind us, so a step gives up quickly and tries again.
 LOCK_TIMEOUT = "SET LOCAL lock_timeout = '250ms'"
@@ -20,19 +20,19 @@ LOCK_TRIES = 8
 
 
 def latest_version() -> int:
-    return len(read_folder("migrations"))
+    return len(migrations())
 
 
 def script(schema: str = "relay", start: int = 0, end: int | None = None) -> str:
     """The SQL that takes the schema from version `start` to `end`, to be run in one transaction."""
-    migrations = read_folder("migrations")
-    end = len(migrations) if end is None else end
-    if not 0 <= start <= end <= len(migrations):
-        raise RelayError(f"Cannot go from version {start} to {end}: versions rise from 0 to {len(migrations)}.")
+    steps = migrations()
+    end = len(steps) if end is None else end
+    if not 0 <= start <= end <= len(steps):
+        raise RelayError(f"Cannot go from version {start} to {end}: versions rise from 0 to {len(steps)}.")
     parts = [statement("prepare_schema", schema)] if start == 0 < end else []
     for version in range(start + 1, end + 1):
-        parts += [fill(migrations[version - 1], schema), statement("record_version", schema, version=version)]
-    if start < end == len(migrations):
+        parts += [fill(steps[version - 1], schema), statement("record_version", schema, version=version)]
+    if start < end == len(steps):
         parts += [fill(text, schema) for text in read_folder("functions")]
     return "".join(f"{part.strip()}\n\n" for part in parts)
 
@@ -80,6 +80,12 @@ def migrate(conn: psycopg.Connection, schema: str = "relay") -> int:
         "Another session, perhaps a backup, holds a lock on the relay's tables. Nothing was changed. "
         "Run relay migrate again when it has ended."
     )
+
+
+def register(conn: psycopg.Connection, schema: str, definitions: bytes) -> None:
+    """From now on these routes are owed the messages that match them."""
+    with conn.transaction():
+        conn.execute(statement("register", schema), [definitions.decode()])
 
 
 def migrate_sync(url: str, schema: str = "relay") -> int:

@@ -14,7 +14,11 @@ FOLDER = Path(relay.sql.__file__).parent
 _SCANNING = "SET search_path = {schema}, pg_temp SET jit = off SET work_mem = '32MB'"
 _PLANNER = ("seqscan", "bitmapscan", "hashjoin", "mergejoin")
 _PINNED = " ".join(
-    [_SCANNING, "SET plan_cache_mode = force_generic_plan", *(f"SET enable_{plan} = off" for plan in _PLANNER)]
+    [
+        _SCANNING,
+        "SET plan_cache_mode = force_generic_plan",
+        *(f"SET enable_{plan} = off" for plan in _PLANNER),
+    ]
 )
 _UNPINNED = " ".join([_SCANNING, *(f"SET enable_{plan} = on" for plan in _PLANNER)])
 
@@ -33,6 +37,13 @@ def fill(text: str, schema: str, **numbers: int) -> str:
 
 def read_folder(name: str) -> list[str]:
     return [path.read_text("utf-8") for path in sorted((FOLDER / name).glob("*.sql"))]
+
+
+def migrations() -> list[str]:
+    """Each version is a numbered folder, with a file for each subject."""
+    return [
+        "\n".join(read_folder(f"migrations/{path.name}")) for path in sorted(FOLDER.glob("migrations/[0-9]*"))
+    ]
 
 
 @cache

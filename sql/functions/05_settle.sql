@@ -6,11 +6,11 @@
 -- run's new first message.
 --
 -- A run that does not carry the token named for it is left alone, and a kept run gets `stamp` as its
--- new token, so a repeated or stale settle does nothing.
+-- new token, so a repeated or stale settle does nothing. Returns whether any run has more to deliver.
 CREATE OR REPLACE FUNCTION {schema}.settle(
     me text, stamp bigint, route_ids integer[], lanes bigint[], tokens bigint[],
     throughs bigint[], dones integer[], kepts integer[], outcomes json
-) RETURNS void LANGUAGE plpgsql {pinned} AS $$
+) RETURNS boolean LANGUAGE plpgsql {pinned} AS $$
 DECLARE
     moment timestamptz := clock_timestamp();
     finished tid[];
@@ -55,7 +55,7 @@ BEGIN
 
     DELETE FROM run WHERE ctid = ANY(finished);
     IF outcomes IS NULL THEN
-        RETURN;
+        RETURN unfinished IS NOT NULL;
     END IF;
 
     FOR its_run IN
@@ -81,4 +81,5 @@ BEGIN
     LOOP
         PERFORM bury(its_run);
     END LOOP;
+    RETURN true;
 END $$;

@@ -19,11 +19,12 @@ BEGIN
     END LOOP;
 END $$;
 
--- A worker calls this on each new connection, and when its lease has lapsed. Returns its routes' ids.
+-- A worker calls this on each new connection, and when its lease has lapsed. `since` changes only if
+-- it was evicted in between.
 CREATE OR REPLACE FUNCTION {schema}.join_relay(
     me text, my_session bigint, my_host text, my_pid integer, timeout float8,
-    definitions jsonb, registered boolean, known_tokens bigint[]
-) RETURNS jsonb LANGUAGE plpgsql {scanning} AS $$
+    definitions jsonb, registered boolean, known_tokens bigint[], OUT route_ids jsonb, OUT since timestamptz
+) LANGUAGE plpgsql {scanning} AS $$
 DECLARE
     mine jsonb := (SELECT coalesce(jsonb_object_agg(d ->> 'name', d -> 'topics'), '{}') FROM jsonb_array_elements(definitions) d);
     was_here boolean;
@@ -44,7 +45,8 @@ BEGIN
     PERFORM register(coalesce((
         SELECT jsonb_agg(d) FROM jsonb_array_elements(definitions) d
         WHERE NOT registered OR d ->> 'name' NOT IN (SELECT name FROM route)), '[]'), me);
-    RETURN (SELECT coalesce(jsonb_object_agg(name, id), '{}') FROM route WHERE mine ? name);
+    route_ids := (SELECT coalesce(jsonb_object_agg(name, id), '{}') FROM route WHERE mine ? name);
+    since := (SELECT started_at FROM heartbeat WHERE worker = me);
 END $$;
 
 -- Makes a started message the first of its run, and returns that run, unless the worker had settled it.
@@ -83,8 +85,9 @@ END $$;
 --
 -- `last_beat` is given for another host's worker, which is spared if it has beaten since.
 CREATE OR REPLACE FUNCTION {schema}.evict(
-    who text, last_beat timestamptz, marked_routes integer[], marked_seqs bigint[], cause text
-) RETURNS boolean LANGUAGE plpgsql {pinned} AS $$
+    who text, last_beat timestamptz, marked_routes integer[], marked_seqs bigint[], cause text,
+    OUT evicted boolean, OUT dead_letter_id uuid
+) LANGUAGE plpgsql {pinned} AS $$
 DECLARE
     held run[];
     suspects run[];
@@ -93,8 +96,9 @@ DECLARE
 BEGIN
     PERFORM pg_advisory_xact_lock(lock_key('routes'));
     DELETE FROM heartbeat WHERE worker = who AND beat_at = coalesce(last_beat, beat_at);
-    IF NOT FOUND THEN
-        RETURN false;
+    evicted := FOUND;
+    IF NOT evicted THEN
+        RETURN;
     END IF;
     held := ARRAY(SELECT r FROM lock_runs_of(who) r);
 
@@ -124,6 +128,7 @@ BEGIN
         WHERE route = suspect.route AND lane = suspect.lane RETURNING * INTO suspect;
         IF alone AND suspect.crashes >= 3 THEN
             PERFORM bury(suspect);
+            dead_letter_id := (SELECT id FROM message WHERE seq = suspect.first_seq);
         END IF;
     END LOOP;
 
@@ -133,7 +138,6 @@ BEGIN
         WHERE routes ? name ORDER BY started_at DESC LIMIT 1)
     WHERE registered_by = who AND EXISTS (SELECT FROM heartbeat WHERE routes ? name);
     PERFORM refresh_routes();
-    RETURN true;
 END $$;
 
 -- Renews a host's workers, and returns every worker's last beat for the host to watch.

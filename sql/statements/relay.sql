@@ -8,7 +8,7 @@ SELECT pg_backend_pid(), current_setting('default_transaction_isolation') = 'rea
 SELECT {schema}.register($1::jsonb);
 
 -- name: join
-SELECT {schema}.join_relay($1, $2, $3, $4, $5, $6::jsonb, $7, $8::bigint[]);
+SELECT * FROM {schema}.join_relay($1, $2, $3, $4, $5, $6::jsonb, $7, $8::bigint[]);
 
 -- name: exchange
 CALL {schema}.exchange(
@@ -33,7 +33,7 @@ WHERE id = $1;
 SELECT * FROM {schema}.beat($1::text[], $2::text[], $3);
 
 -- name: evict
-SELECT {schema}.evict($1, $2::timestamptz, $3::integer[], $4::bigint[], $5);
+SELECT * FROM {schema}.evict($1, $2::timestamptz, $3::integer[], $4::bigint[], $5);
 
 -- name: poll
 SELECT * FROM {schema}.poll($1::integer[]);

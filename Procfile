@@ -1,0 +1,2 @@
+release: relay migrate
+worker: relay run

@@ -1,0 +1,27 @@
+"""Turns a route's target into the one function that its runners call."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from pool import Scopes
+from relay.destination import Destination
+from relay.routes import Route, Routing
+
+
+@dataclass(frozen=True)
+class Call:
+    function: Callable[[Any], Any]
+    """Takes one message, or with `batch` a list of up to so many."""
+    batch: int | None = None
+    keeps_order: bool = False
+    on_threads: bool = False
+
+
+def call_for(route: Route, routing: Routing, scopes: Scopes) -> Call:
+    target = route.target
+    if not isinstance(target, Destination):
+        return Call(target.bind(scopes, routing.around), target.batch, on_threads=not target.is_async)
+    if target.batch_size > 1:
+        return Call(target.send_batch, target.batch_size, target.keeps_order)
+    return Call(target.send)

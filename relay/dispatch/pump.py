@@ -1,0 +1,233 @@
+"""A worker's conversation with the database: settle what has finished, claim what can start soon."""
+
+import asyncio
+import logging
+import math
+from time import monotonic
+
+from relay.dispatch import pace
+from relay.dispatch.ledger import Settlement
+from relay.dispatch.reporter import Reporter
+from relay.dispatch.runners import Runners, Shift
+from relay.options import RelayOptions
+from relay.store.claims import Ask, Claims
+from relay.store.connection import Unavailable
+from relay.store.outage import Outage
+
+log = logging.getLogger("relay")
+
+RECORD_EVERY = 0.05
+STALE_AFTER = 0.25
+"""A message that has not started by then is handed back, for a worker that can start it."""
+SPARE_LINGERS = 2.0
+
+
+class Pump:
+    def __init__(self, claims: Claims, shift: Shift, options: RelayOptions, heartbeat_timeout: float) -> None:
+        self.claims = claims
+        self.routes: list[Runners] = []
+        self.drained = asyncio.Event()
+        self._shift = shift
+        self._options = options
+        self._heartbeat_timeout = heartbeat_timeout
+        self._loop = asyncio.get_running_loop()
+        self._nudged = asyncio.Event()
+        self._outbox_may_have_work = True
+        self._intake_size = 1024
+        self._horizon = pace.SHORTEST_HORIZON
+        self._unsent: Settlement | None = None
+        self._reporter = Reporter(claims)
+        self._recorded_at = self._settled_at = 0.0
+        self._worked_at = monotonic()
+        self._retry_at = math.inf
+        self._counted = 0
+
+    def nudge(self) -> None:
+        self._nudged.set()
+
+    def wake(self) -> None:
+        """The parent has seen something due."""
+        self._outbox_may_have_work = True
+        self._expect_work()
+        self._nudged.set()
+
+    def begin_drain(self) -> None:
+        for runners in self.routes:
+            with runners.feed.lock:
+                runners.feed.ledger.hand_back()
+        self._settled_at = monotonic()
+        self._loop.call_soon_threadsafe(self._watch_drain)
+
+    def _watch_drain(self) -> None:
+        """Runs beside the pump, which may be waiting for a database that holds nothing of ours."""
+        self.nudge()
+        # News is worth a short wait, but not a dead link's whole deadline.
+        reporting = self._reporter.has_news(self.routes) and monotonic() < self._settled_at + 0.5
+        if self._unsent is None and not reporting and all(map(_is_drained, self.routes)):
+            self.drained.set()
+        else:
+            self._loop.call_later(0.01, self._watch_drain)
+
+    async def run(self) -> None:
+        outage = Outage()
+        while True:
+            try:
+                if not self.claims.database.connected:
+                    self.claims.joined = False
+                    await self.claims.database.connect()
+                await self._step()
+                outage.end()
+            except Unavailable as error:
+                await outage.wait(error)
+
+    async def _step(self) -> None:
+        self._nudged.clear()
+        await self._settle()
+        await self._reporter.report(self.routes, at_once=self._shift.stopping.is_set())
+        if not self._shift.stopping.is_set():
+            if not self.claims.joined or monotonic() >= self._shift.lease():
+                await self._join()
+            if await (self._claim_suspects() if self._shift.worker.spare else self._claim()):
+                await asyncio.sleep(0)  # the first of them starts before more are asked for
+                return
+        await self._rest()
+
+    async def _join(self) -> None:
+        began = monotonic()
+        tokens = [hold.token for runners in self.routes for hold in runners.feed.ledger.holds]
+        evicted = await self.claims.join(tokens)
+        self._shift.own_lease = began + self._heartbeat_timeout
+        for runners in self.routes:
+            with runners.feed.lock:
+                if evicted:
+                    runners.feed.ledger.forget()
+            runners.serve(self.claims.route_ids[runners.feed.name])
+        if evicted:
+            log.warning(
+                "This worker was taken for dead, and has rejoined", extra={"event": "worker.rejoined"}
+            )
+        self.wake()
+
+    async def _settle(self) -> None:
+        if self._unsent is None:
+            self._unsent = self._collect()
+        if self._unsent is not None:  # the very same one goes again after a lost reply
+            if await self.claims.settle(self._unsent):
+                self._expect_work()
+            for outcome in self._unsent.outcomes:
+                if outcome.delay:
+                    self._retry_at = min(self._retry_at, monotonic() + outcome.delay)
+            self._unsent, self._settled_at = None, monotonic()
+
+    def _collect(self) -> Settlement | None:
+        now = monotonic()
+        progress = now - self._recorded_at >= RECORD_EVERY
+        settlement = Settlement(self.claims.next_token())
+        finished = 0
+        for runners in self.routes:
+            ledger = runners.feed.ledger
+            finished += ledger.acknowledged + ledger.failed
+            if ledger.holds or ledger.closed:
+                runners.measure()
+                with runners.feed.lock:
+                    if progress:
+                        ledger.hand_back(now - max(STALE_AFTER, 4 * self._horizon))
+                    ledger.report(settlement, progress=progress)
+        if progress:
+            self._recorded_at = now
+        self._shift.worker.count(finished - self._counted)
+        self._counted = finished
+        return settlement if settlement.runs else None
+
+    async def _claim(self) -> bool:
+        now = monotonic()
+        if now >= self._retry_at:
+            self._retry_at = math.inf
+            self._expect_work()
+        intake, self._outbox_may_have_work = self._outbox_may_have_work, False
+        if intake:
+            self._expect_work()
+        asks = {}
+        for runners in self.routes:
+            if wanted := runners.feed.wanted(now, self._horizon):
+                asks[runners] = Ask(runners.feed.ledger.route, wanted, runners.feed.slots)
+        if not asks and not intake:
+            return False
+        await self._exchange(asks, self._intake_size if intake else 0)
+        return True
+
+    async def _claim_suspects(self) -> bool:
+        """Messages that were in flight when workers died, in ever smaller company."""
+        holds = [hold for runners in self.routes for hold in runners.feed.ledger.holds]
+        in_hand = sum(len(hold.todo) + hold.flying for hold in holds)
+        ready = {
+            r.feed.ledger.route: r for r in self.routes if r.feed.wanted(monotonic(), 0, regardless=True)
+        }
+        if found := await self.claims.next_suspects(list(ready)):
+            route, suspicion = found
+            room = pace.suspects_at_once(max([suspicion, *(hold.suspicion for hold in holds)])) - in_hand
+            if room > 0:
+                wanted = min(room, ready[route].feed.slots)
+                await self._exchange({ready[route]: Ask(route, wanted, wanted)}, 0, suspicion)
+                return True
+        if holds:
+            self._worked_at = monotonic()
+        elif monotonic() - self._worked_at > SPARE_LINGERS:
+            self._shift.worker.retire("no suspects are left")
+        return False
+
+    async def _exchange(
+        self, asks: dict[Runners, Ask], intake_size: int, suspicion: int | None = None
+    ) -> None:
+        for runners in asks:
+            runners.feed.may_have_work = False
+        began = monotonic()
+        got = await self.claims.exchange(
+            list(asks.values()), intake_size, self._options.dedupe_window, suspicion
+        )
+        now = monotonic()
+        for runners, ask in asks.items():
+            if holds := got.holds.get(ask.route):
+                runners.feed.receive(holds, now)
+                runners.staff()
+                runners.feed.may_have_work |= sum([len(hold.todo) for hold in holds]) * 2 >= ask.wanted
+                self._worked_at = now
+        if got.holds:
+            # Batches grow as statements slow. Taking turns keeps one route from using up every read.
+            self._horizon = min(max(pace.SHORTEST_HORIZON, now - began), 0.5)
+            self.routes.append(self.routes.pop(0))
+        if intake_size:
+            timeout = self._options.database_timeout
+            self._intake_size = pace.next_intake_size(intake_size, got.taken, now - began, timeout)
+            self._outbox_may_have_work |= got.more or got.taken > 1
+            if got.taken:
+                for runners in self.routes:
+                    runners.feed.may_have_work |= runners not in asks
+
+    def _expect_work(self) -> None:
+        for runners in self.routes:
+            runners.feed.may_have_work = True
+
+    async def _rest(self) -> None:
+        seconds = self._retry_at - monotonic()
+        if self._reporter.has_news(self.routes):
+            seconds = min(seconds, 0.25)
+        for runners in self.routes:
+            feed = runners.feed
+            if feed.ledger.ready and feed.may_have_work:
+                seconds = min(seconds, self._horizon / 4)
+            elif feed.ledger.holds or self._shift.worker.spare:
+                seconds = min(seconds, RECORD_EVERY)
+        timer = None if seconds == math.inf else self._loop.call_later(max(seconds, 0.001), self.nudge)
+        await self._nudged.wait()
+        if timer:
+            timer.cancel()
+
+
+def _is_drained(runners: Runners) -> bool:
+    """A stuck attempt keeps its run, and its mark, until the process has ended."""
+    ledger = runners.feed.ledger
+    if not ledger.holds or not (stuck := runners.stuck()):
+        return not ledger.holds and not ledger.flying
+    with runners.feed.lock:
+        return len(stuck) == len(runners.active) and not ledger.closed and ledger.all_recorded()

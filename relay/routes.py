@@ -1,0 +1,85 @@
+"""Builds routes from settings and from handlers declared in code."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from datetime import datetime
+
+import orjson
+
+from pool import Settings, SettingsError
+from relay import destinations
+from relay.destination import Destination
+from relay.handlers import Around, Handler, HandlerOptions
+from relay.options import RouteOptions, moment_or_age
+
+MOST_ROUTES = 1000
+_NAME = re.compile(r"\w[\w-]{0,99}")
+
+
+@dataclass(frozen=True)
+class Route:
+    name: str
+    options: RouteOptions
+    target: Destination | Handler
+
+
+@dataclass(frozen=True)
+class Routing:
+    """What an app hands to its services."""
+
+    routes: list[Route]
+    around: list[Around]
+
+
+def build_routes(settings: Settings, handlers: Mapping[str, Handler], *, skip_handlers: bool) -> list[Route]:
+    """With `skip_handlers`, a table with no `to` is taken for the settings of a handler that is not loaded."""
+    routes = []
+    for name in dict.fromkeys([*handlers, *settings.names("routes", known=handlers)]):
+        if not _NAME.fullmatch(name):
+            raise SettingsError(f"{name!r} cannot name a route. Use up to 100 letters, digits, _ and -.")
+        path = f"routes.{name}"
+        if handler := handlers.get(name):
+            options = settings.bind(RouteOptions, path, defaults=handler.options)
+            if options.to:
+                raise SettingsError(f"{path} has both a handler and `to`. Give one of them another name.")
+            routes.append(Route(name, options, handler.with_options(settings.bind(HandlerOptions, path))))
+        elif to := settings.bind(RouteOptions, path).to:
+            routes.append(_destination_route(settings, name, to))
+        elif skip_handlers:
+            for setting in settings.names(path):
+                settings.get(f"{path}.{setting}")  # so that it counts as known
+        else:
+            raise SettingsError(
+                f'{path} has no destination. Set to = "https://..." there, or name the app that has '
+                "its handler: relay run MODULE:APP"
+            )
+    if len(routes) > MOST_ROUTES:
+        raise SettingsError(f"A host serves at most {MOST_ROUTES} routes. Spread them over several hosts.")
+    return routes
+
+
+def _destination_route(settings: Settings, name: str, to: str) -> Route:
+    path = f"routes.{name}"
+    try:
+        kind = destinations.find(to)
+        options = settings.bind(RouteOptions, path, defaults={"concurrency": kind.concurrency})
+        return Route(name, options, kind(name, options, settings.bind(kind.Options, path)))
+    except ValueError as error:
+        raise SettingsError(f"{path}: {error}") from None
+
+
+def definitions(routes: Iterable[Route]) -> bytes:
+    """What the database knows of routes, as `register` in `sql/functions` takes it."""
+    return orjson.dumps([_definition(route.name, route.options) for route in routes])
+
+
+def _definition(name: str, options: RouteOptions) -> dict[str, object]:
+    start = None if options.start_from is None else moment_or_age(options.start_from)
+    return {
+        "name": name,
+        "topics": options.topics,
+        "ordered": options.ordered,
+        "dead_holds_key": options.on_dead == "hold",
+        "since" if isinstance(start, datetime) else "ago": start,
+    }

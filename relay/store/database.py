@@ -1,0 +1,153 @@
+"""One connection on the event loop, with a deadline on every call."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+import orjson
+import psycopg
+from psycopg import pq
+from psycopg.adapt import Transformer
+from psycopg.types.string import ByteaBinaryLoader
+
+from relay.store.connection import Unavailable, one_line, parameters
+from relay.store.sql_files import statement
+
+Row = tuple[Any, ...]
+
+
+class Database:
+    """Runs named statements, each in its own transaction. Any failure closes the connection.
+
+    It drives libpq directly, because cancelling a cursor's call waits for a server that may be gone.
+    """
+
+    def __init__(self, url: str, schema: str, timeout: float) -> None:
+        self.schema = schema
+        self.on_notify: Callable[[], object] = lambda: None
+        self.may_ask_for_notify = False
+        self._parameters = parameters(url)
+        self._timeout = timeout
+        self._conn: psycopg.AsyncConnection | None = None
+        self._socket = -1
+        self._read_committed = True
+        self._results: list[pq.abc.PGresult] = []
+        self._reply: asyncio.Future[list[pq.abc.PGresult]] | None = None
+
+    @property
+    def connected(self) -> bool:
+        return self._conn is not None
+
+    async def connect(self) -> None:
+        self.close()
+        try:
+            conn = await psycopg.AsyncConnection.connect(
+                **{"target_session_attrs": "read-write"} | self._parameters
+            )
+        except psycopg.Error as error:
+            raise Unavailable(one_line(error)) from None
+        conn.adapters.register_loader("json", ByteaBinaryLoader)  # payloads stay the bytes they are
+        self._conn, self._socket, self._transformer = conn, conn.pgconn.socket, Transformer(conn)
+        self._loop = asyncio.get_running_loop()
+        self._loop.add_reader(self._socket, self._read)
+        conn.pgconn.enter_pipeline_mode()
+        pid, self._read_committed, two_phase = await self.one("describe_session")
+        # A pooler would leak the lock that asks, and NOTIFY breaks PREPARE TRANSACTION.
+        self.may_ask_for_notify = pid == conn.pgconn.backend_pid and not two_phase
+
+    def close(self, why: str = "the connection was closed") -> None:
+        if self._conn is not None:
+            self._loop.remove_reader(self._socket)
+            self._loop.remove_writer(self._socket)
+            self._conn.pgconn.finish()
+            self._conn, self._results = None, []
+        if self._reply is not None and not self._reply.done():
+            self._reply.set_exception(Unavailable(why))
+
+    async def one(self, name: str, *arguments: object) -> Row:
+        return (await self.all(name, *arguments))[0]
+
+    async def all(self, name: str, *arguments: object) -> list[Row]:
+        return await self.execute(statement(name, self.schema), *arguments)
+
+    async def execute(self, sql: str, *arguments: object) -> list[Row]:
+        if self._conn is None:
+            raise Unavailable("the connection was lost")
+        pgconn = self._conn.pgconn
+        # The functions need each of their statements to see the latest commits. Procedures see to that.
+        wrapped = not self._read_committed and not sql.startswith("CALL")
+        reply = self._reply = self._loop.create_future()
+        deadline = self._loop.call_later(self._timeout, self._expire)
+        try:
+            if wrapped:
+                pgconn.send_query_params(b"BEGIN ISOLATION LEVEL READ COMMITTED", None)
+            pgconn.send_query_params(sql.encode(), [_as_text(value) for value in arguments], result_format=1)
+            if wrapped:
+                pgconn.send_query_params(b"COMMIT", None)
+            pgconn.pipeline_sync()
+            self._write()
+            results = await reply
+            for result in results:
+                if result.status == pq.ExecStatus.FATAL_ERROR:
+                    raise psycopg.errors.error_from_result(result)
+        except BaseException as error:
+            self._reply = None
+            self.close()
+            if isinstance(error, psycopg.Error):
+                raise Unavailable(one_line(error)) from None
+            raise
+        finally:
+            self._reply = None
+            deadline.cancel()
+        result = results[wrapped]
+        self._transformer.set_pgresult(result)
+        rows = self._transformer.load_rows(0, result.ntuples, tuple) if result.nfields else []
+        result.clear()
+        return rows
+
+    def _expire(self) -> None:
+        self._read()  # if a handler blocked the loop, the reply may have been waiting all along
+        if self._reply is not None and not self._reply.done():
+            self.close(f"no reply within {self._timeout:g} s (database_timeout)")
+
+    def _write(self) -> None:
+        assert self._conn is not None
+        try:
+            if self._conn.pgconn.flush():
+                self._loop.add_writer(self._socket, self._write)
+            else:
+                self._loop.remove_writer(self._socket)
+        except psycopg.Error as error:
+            self.close(one_line(error))
+
+    def _read(self) -> None:
+        if self._conn is None:
+            return
+        pgconn = self._conn.pgconn
+        try:
+            pgconn.consume_input()
+            while not pgconn.is_busy() and self._reply is not None and not self._reply.done():
+                if (result := pgconn.get_result()) is None:
+                    continue
+                if result.status == pq.ExecStatus.PIPELINE_SYNC:
+                    self._reply.set_result(self._results)
+                    self._results = []
+                else:
+                    self._results.append(result)
+                    if pgconn.status == pq.ConnStatus.BAD:
+                        raise psycopg.errors.error_from_result(result)
+        except psycopg.Error as error:
+            self.close(one_line(error))
+            self.on_notify()
+            return
+        while pgconn.notifies():
+            self.on_notify()
+
+
+def _as_text(value: object) -> bytes | None:
+    """A list, of numbers or of names that need no escaping, goes as one array literal."""
+    if value is None or isinstance(value, bytes):
+        return value
+    if isinstance(value, list):
+        return b"{%b}" % orjson.dumps(value)[1:-1]
+    return str(value).encode()

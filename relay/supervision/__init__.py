@@ -1,0 +1,1 @@
+"""What the parent does for its workers, on its one connection."""
