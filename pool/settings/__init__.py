@@ -12,7 +12,7 @@ from pool.errors import SettingsError
 from pool.redaction import Secret, printable
 from pool.settings.binding import DEFAULT, Binder, Setting, masked
 from pool.settings.layers import Variables, flags, read_dotenv, read_toml
-from pool.settings.tree import Node, join
+from pool.settings.tree import Node, fold, join
 from pool.settings.units import Duration, Size, parse_duration, parse_size
 from pool.settings.unknown import find_unknown
 
@@ -95,6 +95,14 @@ class Settings:
             self._from_code[path] = self._from_code.get(path, code).under(code)
             node = code.under(node) if node else code
         return self._binder.options(cls, node or Node(DEFAULT), path)
+
+    def allow_other_tables(self) -> None:
+        """After its binds, lets a tool that has not loaded the app pass over the app's own tables."""
+        known = set(map(fold, self._binder.known[""]))
+        for name, node in (self._tree.children or {}).items():
+            if node.children is not None and fold(name) not in known:
+                self._binder.know("", name)
+                self._binder.whole.add(fold(name))
 
     def check_unknown(self, *, quiet: bool = False) -> None:
         """After all binds, refuses a name that no class knew. A variable is only logged, unless `quiet`."""

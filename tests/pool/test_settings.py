@@ -272,6 +272,19 @@ def test_options_from_code_are_converted_and_checked(load):
         settings.check_unknown()
 
 
+def test_a_tool_without_the_app_passes_over_its_tables_and_checks_the_rest(load):
+    def check(toml):
+        settings = load(toml)
+        settings.bind(Top)
+        settings.allow_other_tables()
+        settings.check_unknown()
+
+    check("rates.url = 1")
+    for misspelt in ("health.prot = 1", "wrokers = 1"):
+        with pytest.raises(SettingsError, match="Did you mean"):
+            check(misspelt)
+
+
 def test_tables_in_a_list_are_checked_too(load):
     @dataclass(frozen=True)
     class Fleet:

@@ -1,0 +1,46 @@
+import shlex
+from importlib import resources
+from pathlib import Path
+
+import click
+
+from pool.redaction import printable
+from relay.cli.vendoring import write_wheel
+from relay.errors import RelayError
+
+
+@click.command("new")
+@click.argument("folder", metavar="NAME", type=click.Path(path_type=Path))
+def command(folder: Path) -> None:
+    """Write a working project into the folder NAME: an app, settings, tests, a Procfile and a Dockerfile.
+
+    Example: relay new shop
+    """
+    templates = {
+        template.name.removeprefix("dot").removesuffix(".tmpl"): template.read_text(encoding="utf-8")
+        for template in (resources.files("relay") / "templates").iterdir()
+        if template.name.endswith(".tmpl")
+    }
+    try:
+        if taken := sorted(name for name in (*templates, "vendor") if _is_taken(folder / name)):
+            raise RelayError(f"{folder} already has {', '.join(taken)}. Choose another folder.")
+        (folder / "vendor").mkdir(parents=True)
+        wheel = write_wheel(folder / "vendor")
+        for name, text in templates.items():
+            filled = text.replace("{{wheel}}", wheel.name).replace(
+                "{{name}}", printable(folder.resolve().name)
+            )
+            (folder / name).write_text(filled, encoding="utf-8", newline="\n")
+    except OSError as error:
+        raise RelayError(f"Cannot write {error.filename or folder}: {error.strerror}.") from None
+    click.echo(
+        f"Wrote the project. Its README.md says how to run and deploy it. To try it:\n\n"
+        f"    cd {printable(shlex.quote(str(folder)))}\n"
+        "    python -m venv .venv && . .venv/bin/activate\n"
+        "    pip install -r requirements.txt pytest\n"
+        "    pytest"
+    )
+
+
+def _is_taken(path: Path) -> bool:
+    return path.exists() or path.is_symlink()
