@@ -28,6 +28,13 @@ class BrokerHarness(Harness):
     def options(self):
         return find(self.to).Options(**self.settings)
 
+    def route(self, **more):
+        """The table for relay.toml."""
+        settings = {"to": self.to, **self.settings, **more}
+        return "[routes.broker]\n" + "".join(
+            f"{name} = {json.dumps(value)}\n" for name, value in settings.items()
+        )
+
     def stop(self):
         self.server.stop()
 
