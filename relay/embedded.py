@@ -67,7 +67,11 @@ class EmbeddedPostgres:
         if self._running:
             return
         if self._keeper is None:
-            self._prepare()
+            try:
+                self._prepare()
+            except BaseException:
+                self.close()
+                raise
         settings = self._address | self.settings
         lines = [f"{name} = {_conf_value(value)}\n" for name, value in settings.items()]
         self._write(self.directory / "data" / "postgresql.auto.conf", "".join(lines))
@@ -126,6 +130,8 @@ class EmbeddedPostgres:
         self.directory.mkdir(parents=True, exist_ok=True)
         if {path.name for path in self.directory.iterdir()} - {"data", "log", "password"}:
             raise RelayError(f"{self.directory} holds other files. Give the server a new or empty folder.")
+        if _is_in_use(self.directory):
+            raise RelayError(f"A server is running in {self.directory}. Stop it, or give another folder.")
         self._fence(self.directory)
 
     def _create_cluster(self, password_file: Path, scratch: Path) -> None:
@@ -213,6 +219,16 @@ def _dismiss(keeper: subprocess.Popen[bytes], owner: int) -> None:
     if os.getpid() == owner:  # and not a fork of it
         with suppress(BrokenPipeError):
             keeper.communicate(b"\n")
+
+
+def _is_in_use(directory: Path) -> bool:
+    try:
+        pid = int((directory / "data" / "postmaster.pid").read_text().partition("\n")[0])
+        if sys.platform != "win32":  # where any signal would end the process
+            os.kill(pid, 0)
+    except (OSError, ValueError):
+        return False
+    return True
 
 
 def _find_binaries(given: str | os.PathLike[str] | None) -> Path:

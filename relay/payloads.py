@@ -58,6 +58,8 @@ def check_size(body: bytes) -> None:
 
 def encode(payload: object) -> bytes:
     """The payload as JSON, or InvalidMessage saying which part of it JSON cannot hold."""
+    if type(payload) is RawJSON:
+        return payload.body
     try:
         body = orjson.dumps(payload, _convert, _PASS_THROUGH)
     except TypeError:  # a big integer, or a fault that the walk will name

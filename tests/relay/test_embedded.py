@@ -3,7 +3,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import psutil
@@ -12,6 +11,7 @@ import pytest
 
 from relay import RelayError, embedded
 from relay.embedded import EmbeddedPostgres
+from tests.support.waiting import wait_until
 
 
 def query(server, statement):
@@ -29,13 +29,6 @@ def has_ended(process):
         return process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def test_data_and_address_survive_a_crash_and_nothing_survives_the_end():
@@ -65,6 +58,8 @@ def test_a_given_folder_is_kept_and_private_folders_stay_private(tmp_path):
     binaries = tmp_path / package.name / "pginstall" / "bin"
     with EmbeddedPostgres(tmp_path / "server", binaries=binaries, settings={"fsync": "off"}) as server:
         query(server, "CREATE TABLE kept AS SELECT 7 AS n")
+        with pytest.raises(RelayError, match="A server is running"), EmbeddedPostgres(tmp_path / "server"):
+            pass
         assert query(server, "SHOW listen_addresses") == ""
     with EmbeddedPostgres(tmp_path / "server", tcp=True, settings={"fsync": "off"}) as server:
         assert query(server, "SELECT n FROM kept") == 7

@@ -1,0 +1,20 @@
+"""For trying the example on your own machine, and not for production."""
+
+import os
+
+from psycopg.conninfo import conninfo_to_dict
+
+address = conninfo_to_dict(os.environ["SHOP_DATABASE_URL"])
+DATABASES = {
+    "default": {
+        "ENGINE": "django.db.backends.postgresql",
+        "NAME": address.pop("dbname"),
+        "OPTIONS": address,
+        "CONN_MAX_AGE": 60,  # or each message opens a connection, as each request would
+        "CONN_HEALTH_CHECKS": True,
+    }
+}
+INSTALLED_APPS = ["relay.django", "shop"]
+ROOT_URLCONF = "shop.urls"
+ALLOWED_HOSTS = ["localhost", "127.0.0.1"]
+DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
