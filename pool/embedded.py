@@ -5,6 +5,7 @@ import atexit
 import concurrent.futures
 import concurrent.futures.thread  # registers its exit hook before ours, which therefore runs first
 import contextlib
+import dataclasses
 import logging
 import os
 import signal
@@ -71,6 +72,7 @@ async def lifespan(host: "Host") -> AsyncIterator[Supervisor]:
     if not logging.getLogger().handlers:  # otherwise the app has its own arrangement
         host._configure_logs()
     host.check()
+    configured, host._options = host._options, dataclasses.replace(host._options, workers=1)
     loop = asyncio.get_running_loop()
     supervisor = Supervisor(host, embed=_Guest(host, loop).launch)
     running = asyncio.ensure_future(call(supervisor.run))
@@ -85,6 +87,7 @@ async def lifespan(host: "Host") -> AsyncIterator[Supervisor]:
         running.remove_done_callback(_stop_the_server)
         supervisor.stop()
         await running
+        host._options = configured
     if supervisor.exit_code:
         raise StartError(supervisor.failure or f"{host.name} stopped with exit code {supervisor.exit_code}.")
 

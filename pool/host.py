@@ -223,9 +223,9 @@ class Host:
             return
         self._options = self.settings.bind(HostOptions)
         self.settings.bind(logs.LogOptions, "log")
+        self.prepare()
         for cls, path in self._option_paths.items():
             self.instance(cls, self.settings.bind(cls, path))
-        self.prepare()
         self.settings.check_unknown(quiet=quiet)
         self._registry.check(
             builtins=(Settings, HostOptions, Lifetime, Stopping, Worker, Workers, Health),

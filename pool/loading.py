@@ -26,12 +26,14 @@ class Address:
         from pool.host import Host
 
         try:
-            found: object = self._run_main() if self.main else importlib.import_module(self.module)
-            if not hasattr(found, self.attribute):
-                raise StartError(f"{self.module} has no {self.attribute!r}. {self._advice(found)}")
-            found = getattr(found, self.attribute)
+            module = self._run_main() if self.main else importlib.import_module(self.module)
+            if not hasattr(module, self.attribute):
+                raise StartError(f"{self.module} has no {self.attribute!r}. {self._advice(module)}")
+            found = getattr(module, self.attribute)
             if not isinstance(found, Host) and _makes_a_host(found):
-                found = found()
+                file = getattr(module, "__file__", None)
+                if isinstance(found := found(), Host) and file:
+                    found._app_folder = Path(file).parent  # not that of whichever script called us
         except StartError:
             raise
         except (Exception, SystemExit) as error:

@@ -35,7 +35,7 @@ def run(host: "Host") -> NoReturn:
     else:
         exit_code = supervise(host)
     # Python's own exit would wait on a blocked stderr, or on an executor's hung name look-up.
-    if not flush() or threading.active_count() > 2:  # this thread and the log's
+    if not flush(0.1) or threading.active_count() > 2:  # this thread and the log's
         processes.leave(exit_code)
     sys.exit(exit_code)
 

@@ -40,7 +40,7 @@ class SupervisorServices:
     def stop(self) -> list[str]:
         """Returns what overran or failed."""
         self.call_soon(self.lifetime.stopping.set, time.monotonic() + STOP_SECONDS)
-        self._thread.join(STOP_SECONDS + 0.5)
+        self._thread.join(STOP_SECONDS + 0.3)
         hung = not self.lifetime.stopped.is_set()
         return self._group.problems or (["a supervisor service overran"] if hung else [])
 

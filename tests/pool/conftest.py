@@ -14,6 +14,8 @@ import urllib.request
 import psutil
 import pytest
 
+from tests.support.waiting import wait_until
+
 PREAMBLE = """\
 import asyncio, ctypes, logging, os, pathlib, signal, sys, time
 import pool
@@ -38,14 +40,6 @@ def hold_the_gil(seconds):
     ctypes.PyDLL(None).usleep(int(seconds * 1e6))
 """
 MAIN = '\nif __name__ == "__main__":\n    host.run()\n'
-
-
-def eventually(condition, explain=str, timeout=30):
-    deadline = time.monotonic() + timeout
-    while not (value := condition()):
-        assert time.monotonic() < deadline, f"The condition never held.\n{explain()}"
-        time.sleep(0.01)
-    return value
 
 
 def is_gone(pid):
@@ -82,7 +76,7 @@ class Running:
         return self.events(name)
 
     def until(self, condition):
-        return eventually(condition, lambda: self.output)
+        return wait_until(condition, explain=lambda: self.output)
 
     def touch(self, name):
         (self.folder / name).touch()

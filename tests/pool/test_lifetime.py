@@ -129,7 +129,7 @@ async def test_restart_runs_a_service_again_and_ignore_leaves_it_stopped(host, e
 
 
 async def test_options_are_injected_and_a_test_can_override_a_dependency(host, tmp_path):
-    (tmp_path / "embedded.toml").write_text("[rates]\nurl = 'here'")
+    (tmp_path / "embedded.toml").write_text("workers = 4\n[rates]\nurl = 'here'")
     seen = []
 
     @host.options("rates")
@@ -138,7 +138,8 @@ async def test_options_are_injected_and_a_test_can_override_a_dependency(host, t
         url: str
 
     @host.every("1h", at_start=True)
-    async def poll(rates: Rates):
+    async def poll(rates: Rates, options: pool.HostOptions):
+        assert options.workers == 1
         seen.append(rates.url)
 
     async with host.lifespan():

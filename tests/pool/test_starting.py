@@ -117,6 +117,23 @@ def test_a_host_started_from_another_folder_finds_its_settings(run, write_app, t
     assert app.wait_for("host.ready")[0]["workers"] == 3
 
 
+def test_a_factorys_settings_are_found_beside_it_by_parent_and_children(run, write_app, tmp_path):
+    source = """
+        def make():
+            made = pool.Host("made")
+            made.every("1h", at_start=True)(show)
+            return made
+
+        def show(options: pool.HostOptions):
+            say("options", timeout=options.shutdown_timeout)
+    """
+    write_app(source)
+    (tmp_path / "made.toml").write_text("shutdown_timeout = 7")
+    command = "import pool; pool.load('app:make').run()"
+    app = run(sys.executable, "-c", command, cwd="/", env={"PYTHONPATH": str(tmp_path)})
+    assert app.wait_for("options")[0]["timeout"] == 7
+
+
 def test_configure_reaches_the_children_of_a_module_run_with_dash_m(run, write_app, tmp_path):
     main = """
 if __name__ == "__main__":
