@@ -1,0 +1,87 @@
+-- These share a connection with heartbeats and waking, so each call does a small, bounded piece of work.
+
+-- What each route owes in some pages of the runs, as the view `backlog` has it for all of them.
+CREATE OR REPLACE FUNCTION {schema}.count_runs(first_page bigint, pages integer)
+RETURNS TABLE (route_id integer, pending bigint, due_now bigint, retrying bigint, held_keys bigint, oldest_seconds float8)
+LANGUAGE plpgsql {pinned} AS $$
+DECLARE
+    start tid := format('(%s,0)', first_page);
+    stop tid := format('(%s,0)', first_page + pages);
+BEGIN
+    RETURN QUERY
+    SELECT route, messages - held, coalesce(come_due, 0), failing, held,
+        greatest(date_part('epoch', now() - (SELECT taken_at FROM message WHERE seq = oldest)), 0)
+    FROM (
+        SELECT route, sum(size)::bigint AS messages, (sum(size) FILTER (WHERE due <= now()))::bigint AS come_due,
+            count(*) FILTER (WHERE attempts > 0 AND due < 'infinity') AS failing,
+            count(*) FILTER (WHERE due = 'infinity') AS held,
+            min(first_seq) FILTER (WHERE due < 'infinity') AS oldest
+        FROM run WHERE ctid >= start AND ctid < stop GROUP BY route
+    ) owed;
+END $$;
+
+-- What belongs to no route yet. Counting stops at `most`; a longer outbox is estimated from its positions.
+CREATE OR REPLACE FUNCTION {schema}.count_unowned(
+    most integer, OUT run_pages bigint, OUT waiting bigint, OUT oldest_seconds float8, OUT unrouted bigint
+) LANGUAGE plpgsql {pinned} AS $$
+DECLARE
+    since timestamptz;
+BEGIN
+    run_pages := pg_relation_size('run') / current_setting('block_size')::integer;
+    SELECT CASE WHEN count(*) < most OR min(position) < 0 THEN count(*) ELSE
+        (SELECT max(position) FROM outbox WHERE deliver_at IS NULL OR deliver_at <= created_at) - min(position) + 1 END,
+        min(created_at)
+    INTO waiting, since
+    FROM (
+        SELECT position, created_at FROM outbox WHERE deliver_at IS NULL OR deliver_at <= created_at
+        ORDER BY position LIMIT most
+    ) ready;
+    SELECT waiting + count(*), greatest(date_part('epoch', now() - least(since, min(deliver_at))), 0)
+    INTO waiting, oldest_seconds
+    FROM (
+        SELECT deliver_at FROM outbox WHERE deliver_at > created_at AND deliver_at <= now()
+        ORDER BY deliver_at LIMIT most
+    ) come_due;
+    unrouted := (SELECT count(*) FROM (SELECT FROM message WHERE routes = '{}' ORDER BY seq LIMIT most) some_of_them);
+END $$;
+
+CREATE OR REPLACE FUNCTION {schema}.describe_routes(most integer)
+RETURNS TABLE (route_id integer, route_name text, is_paused boolean, unreachable boolean, dead_letters bigint)
+LANGUAGE plpgsql {pinned} AS $$
+BEGIN
+    RETURN QUERY SELECT r.id, r.name, r.paused, r.unreachable_since IS NOT NULL,
+        (SELECT count(*) FROM (SELECT FROM dead_letter WHERE route = r.id ORDER BY seq LIMIT most) some_of_them)
+    FROM route r;
+END $$;
+
+-- Adds what a host has done since its last call, and what the log has gained since any host's.
+-- `counts` is a JSON array. Of more than `sample` new messages, that many are read, spread evenly.
+CREATE OR REPLACE FUNCTION {schema}.record_traffic(counts json, sample integer) RETURNS void
+LANGUAGE plpgsql {pinned} AS $$
+DECLARE
+    newest bigint := (SELECT max(seq) FROM message);
+    counted bigint := (SELECT counted_seq FROM traffic_mark WHERE counted_seq < newest FOR UPDATE SKIP LOCKED);
+    stride float8 := greatest((newest - counted)::float8 / sample, 1);
+    -- At random within each stride, or topics that take turns could keep step with it.
+    picked bigint[] := ARRAY(
+        SELECT counted + 1 + floor((nth + random()) * stride)::bigint
+        FROM generate_series(0, CASE WHEN counted IS NOT NULL THEN least(newest - counted, sample) - 1 END) nth);
+BEGIN
+    INSERT INTO traffic AS t
+    SELECT route, date_bin('10 s', moment, '2000-01-01Z'),
+        round(sum(taken)), sum(delivered), sum(failed), sum(dead), max(lag_seconds)
+    FROM (
+        SELECT route, now() AS moment, 0 AS taken, delivered, failed, dead, lag_seconds
+        FROM json_to_recordset(counts) AS (route integer, delivered bigint, failed bigint, dead bigint, lag_seconds float8)
+        UNION ALL
+        SELECT abs(unnest(routes)), taken_at, stride, 0, 0, 0, 0 FROM message WHERE seq = ANY(picked)
+    ) news
+    GROUP BY 2, 1 ORDER BY 2, 1 -- every host locks rows in this order
+    ON CONFLICT (at, route) DO UPDATE SET taken = t.taken + excluded.taken,
+        delivered = t.delivered + excluded.delivered, failed = t.failed + excluded.failed,
+        dead = t.dead + excluded.dead, lag_seconds = greatest(t.lag_seconds, excluded.lag_seconds);
+    UPDATE traffic_mark SET counted_seq = newest WHERE counted IS NOT NULL;
+
+    DELETE FROM traffic WHERE ctid = ANY(ARRAY(
+        SELECT ctid FROM traffic WHERE at < now() - interval '1 day' ORDER BY at LIMIT 5000 FOR UPDATE SKIP LOCKED));
+END $$;

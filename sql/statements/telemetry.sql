@@ -1,0 +1,20 @@
+-- What a host calls to keep its figures. The logic is in ../functions/30_telemetry.sql.
+
+-- name: count_runs
+SELECT * FROM {schema}.count_runs($1, $2);
+
+-- name: count_unowned
+SELECT * FROM {schema}.count_unowned($1);
+
+-- name: describe_routes
+SELECT * FROM {schema}.describe_routes($1);
+
+-- name: record_traffic
+SELECT {schema}.record_traffic($1::json, $2);
+
+-- name: record_activity
+-- $1 has each worker's activity by route id.
+UPDATE {schema}.heartbeat SET activity = (
+    SELECT coalesce(jsonb_object_agg(r.name, doing.value), '{}')
+    FROM jsonb_each($1::jsonb -> worker) doing JOIN {schema}.route r ON r.id = doing.key::integer)
+WHERE $1::jsonb ? worker;
