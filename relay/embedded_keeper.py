@@ -73,17 +73,20 @@ def main(owner: int, temporary: str) -> None:
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, lambda *_: None)  # the owner decides when it is over
     scratch = tempfile.mkdtemp(prefix="relay-pg-", dir=temporary)
-    command = None
+    last = None  # whose `undo` is owed; a stop that fails leaves that of the start
     try:
         os.write(1, json.dumps(scratch).encode() + b"\n")
         for command in commands(owner):
-            os.write(1, b"%d\n" % run(command, command["arguments"]))
+            code = run(command, command["arguments"])
+            if code == 0 or command["undo"]:
+                last = command
+            os.write(1, b"%d\n" % code)
     except BrokenPipeError:
         pass
     finally:
         try:
-            if command and command["undo"]:
-                run(command, command["undo"])
+            if last and last["undo"]:
+                run(last, last["undo"])
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
 
