@@ -33,3 +33,15 @@ BEGIN
     END LOOP;
     RETURN resolved;
 END $$;
+
+-- The dead letters that pass a filter, of which any part may be NULL. The planner inlines it.
+CREATE OR REPLACE FUNCTION {schema}.dead_matching(
+    ids uuid[], route_id integer, topic_likes text[], topic_regexes text[], its_key text, error_part text,
+    since timestamptz, until timestamptz
+) RETURNS SETOF {schema}.dead_letter LANGUAGE sql STABLE AS $$
+    SELECT * FROM {schema}.dead_letter d
+    WHERE ($1 IS NULL OR d.id = ANY($1)) AND ($2 IS NULL OR d.route = $2)
+        AND ($3 IS NULL OR {schema}.matches(d.topic, $3, $4)) AND ($5 IS NULL OR d.key = $5)
+        AND ($6 IS NULL OR strpos(lower(d.error), lower($6)) > 0)
+        AND ($7 IS NULL OR d.died_at >= $7) AND ($8 IS NULL OR d.died_at <= $8)
+$$;

@@ -1,0 +1,172 @@
+import sys
+from collections.abc import Callable, Iterable
+from functools import partial, wraps
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import click
+
+from relay.admin import Admin, Which
+from relay.admin.dead import EVERY
+from relay.admin.encoding import embed_payload, to_json
+from relay.admin.session import Progress, Row
+from relay.admin.wording import counted
+from relay.cli import layout
+from relay.cli.operating import BAR_FROM, Command, carry_out, complete_route, with_admin, with_consent
+
+ROWS_IN_A_TABLE = 50
+FILTERS = ("route", "topic", "key", "error", "since", "until")
+
+
+def with_filter(command: Command) -> Command:
+    """Passes the command `which`."""
+
+    @click.argument("ids", metavar="[ID]...", nargs=-1)
+    @click.option("--route", metavar="NAME", shell_complete=complete_route, help="Only this route's.")
+    @click.option("--topic", metavar="PATTERN", help="Only these topics, such as 'order.*'.")
+    @click.option("--key", help="Only this key's.")
+    @click.option("--error", metavar="TEXT", help="Only those whose error holds this text.")
+    @click.option("--since", metavar="T", help="Only those that died since a time, or a duration ago.")
+    @click.option("--until", metavar="T", help="Only those that died before.")
+    @click.option("--all", "every", is_flag=True, help="Every dead letter.")
+    @wraps(command)
+    def run(ids: tuple[str, ...], every: bool, **arguments: Any) -> None:
+        which = Which(ids or None, **{name: arguments.pop(name) for name in FILTERS})
+        if which == EVERY and not every and click.get_current_context().info_name not in ("list", "export"):
+            raise click.UsageError("Say which: give ids, a filter such as --route NAME, or --all.")
+        command(which=which, **arguments)
+
+    return run
+
+
+@click.group("dead")
+def command() -> None:
+    """List, show, export, retry or discard dead letters.
+
+    Example: relay dead retry --route billing --error timeout
+    """
+
+
+@command.command("list")
+@with_filter
+@click.option("--group", is_flag=True, help="Count them by error.")
+@click.option(
+    "--limit", type=click.IntRange(1, 10**9), metavar="N", help="[default: 50 as text, all as JSON]"
+)
+@with_admin
+def list_letters(admin: Admin, as_json: bool, which: Which, group: bool, limit: int | None) -> None:
+    """List dead letters, by route and then oldest first.
+
+    Example: relay dead list --since 2h --group
+    """
+    if group:
+        groups = admin.dead.groups(which)[:limit]
+        rows = [(g["count"], g["route"], g["first_at"], g["last_at"], g["error"]) for g in groups]
+        click.echo(
+            to_json(groups) if as_json else layout.table(["count", "route", "first", "last", "error"], rows)
+        )
+    elif as_json:
+        _echo_array(islice(admin.dead.find(which), limit))
+    else:
+        letters = list(islice(admin.dead.find(which), limit or ROWS_IN_A_TABLE))
+        columns = ["id", "route", "topic", "key", "died_at", "error"]
+        if letters:
+            click.echo(layout.table(columns, ([letter[name] for name in columns] for letter in letters)))
+        if (total := admin.dead.count(which)) > len(letters):
+            click.echo(f"{len(letters):,} of {total:,}. Raise --limit, or count them by error with --group.")
+        elif not letters:
+            click.echo("No dead letters.")
+
+
+@command.command()
+@with_filter
+@with_admin
+def show(admin: Admin, as_json: bool, which: Which) -> None:
+    """Show dead letters in full. One message can be dead on several routes.
+
+    Example: relay dead show 0b9c1f6e-5d0a-4c57-9a39-2f6c1f3f8f41
+    """
+    letters = admin.dead.find(which, contents=True)
+    if as_json:
+        _echo_array(map(embed_payload, letters))
+        return
+    for letter in letters:
+        names = ["id", "route", "topic", "key", "created_at", "died_at", "attempts", "holds_key", "error"]
+        click.echo(layout.record({name: letter[name] for name in names} | layout.contents(letter)) + "\n")
+
+
+@command.command()
+@with_filter
+@click.option(
+    "--output",
+    "-o",
+    default="-",
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="[default: standard output]",
+)
+@with_admin
+def export(admin: Admin, as_json: bool, which: Which, output: Path) -> None:
+    """Write dead letters with their payloads, as JSON Lines.
+
+    Example: relay dead export --route billing > billing.jsonl
+    """
+    count = admin.dead.count(which)
+    hidden = count < BAR_FROM or not sys.stderr.isatty() or (str(output) == "-" and sys.stdout.isatty())
+    written = 0
+    try:
+        with (
+            click.open_file(output, "wb") as file,
+            click.progressbar(length=count, file=sys.stderr, hidden=hidden, update_min_steps=100) as bar,
+        ):
+            for letter in admin.dead.find(which, contents=True):
+                file.write(f"{to_json(embed_payload(letter))}\n".encode())
+                written += 1
+                bar.update(1)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise click.ClickException(f"Cannot write {output}: {error.strerror}.") from None
+    click.echo(f"Exported {counted(written, 'dead letter')}.", err=True)
+
+
+@command.command()
+@with_filter
+@with_consent
+@with_admin
+def retry(admin: Admin, which: Which, **manner: bool) -> None:
+    """Send dead letters again, with their ids and a fresh set of attempts.
+
+    Example: relay dead retry --route billing
+    """
+    _resolve(admin, which, partial(admin.dead.retry, which), ("retry", "retried"), manner)
+
+
+@command.command()
+@with_filter
+@with_consent
+@with_admin
+def discard(admin: Admin, which: Which, **manner: bool) -> None:
+    """Give dead letters up. The keys that they hold go on.
+
+    Example: relay dead discard --error 'no such customer' --dry-run
+    """
+    _resolve(admin, which, partial(admin.dead.discard, which), ("discard", "discarded"), manner)
+
+
+def _resolve(
+    admin: Admin, which: Which, act: Callable[[Progress], int], verbs: tuple[str, str], manner: dict[str, Any]
+) -> None:
+    count = admin.dead.count(which)
+    manner["yes"] |= count == 0
+    carry_out(act, count, verbs=verbs, noun="dead letter", scripts_need_yes=False, **manner)
+
+
+def _echo_array(items: Iterable[Row]) -> None:
+    """Streamed, so that memory does not grow with their number."""
+    opening = "["
+    for item in items:
+        click.echo(f"{opening}{to_json(item)}", nl=False)
+        opening = ",\n"
+    click.echo("[]" if opening == "[" else "]")
