@@ -15,7 +15,7 @@ STAMP_EVERY = 0.25
 _STAMP, _LEASE, _PATIENCE, _RESERVED = range(4)
 _HEADER = 64
 _COLUMN = SLOTS * 8
-_STACK_AT = _HEADER + 3 * _COLUMN
+_STACK_AT = _HEADER + 4 * _COLUMN
 _STACK_SIZE = 65_536
 
 
@@ -54,11 +54,12 @@ class Board:
             arena = Arena(_STACK_AT + _STACK_SIZE)
         self.arena = arena
         memory = memoryview(arena.buffer)
-        columns = [memory[_HEADER + n * _COLUMN :][:_COLUMN] for n in range(3)]
+        columns = [memory[_HEADER + n * _COLUMN :][:_COLUMN] for n in range(4)]
         self._header: memoryview[float] = memory[:_HEADER].cast("d")
         self._deadlines = columns[0].cast("d")
         self._tags = columns[1].cast("q")
         self._labels = columns[2].cast("q")
+        self.counters: memoryview[float] = columns[3].cast("d")
         self._stack = memory[_STACK_AT:]
 
     def reserve(self, count: int, label: int) -> Slots:
@@ -81,6 +82,10 @@ class Board:
     def marks(self) -> list[tuple[int, int]]:
         used = (slot for slot in range(int(self._reserved)) if self._deadlines[slot])
         return [(self._labels[slot], self._tags[slot]) for slot in used]
+
+    def in_hand(self) -> list[tuple[int, float]]:
+        deadlines = self._deadlines[: int(self._reserved)].tolist()
+        return [(self._labels[slot], deadline) for slot, deadline in enumerate(deadlines) if deadline]
 
     def record_stacks(self) -> None:
         """In the worker: on SIGUSR2 or a fatal fault, write every thread's stack here. Needs no GIL."""

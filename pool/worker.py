@@ -34,6 +34,8 @@ class Worker:
         self.id = identity.id
         self.index = identity.index
         self.spare = identity.spare
+        self.counters = board.counters
+        """Numbers in shared memory, for a supervisor service to read."""
         self._board = board
         self._retire = retire
         self._wake_callbacks: list[Callable[[], object]] = []

@@ -50,6 +50,7 @@ class Child:
         self._watch = StuckWatch(time.monotonic())
         self._answers: dict[str, concurrent.futures.Future[dict[str, bool]]] = {}
         self._board = Board()
+        self.counters, self.in_hand = self._board.counters, self._board.in_hand
         connection, far_connection = socket.socketpair()
         self._bell, far_bell = socket.socketpair()
         self._bell.setblocking(False)
@@ -161,4 +162,4 @@ class Child:
         self.channel.close()
         with self._bell_lock:
             self._bell.close()
-        return WorkerExit(self.id, self.pid, self.spare, cause, detail, self._board.marks())
+        return WorkerExit(self.id, self.pid, self.spare, cause, detail, self._board.marks(), self.counters)

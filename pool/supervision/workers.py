@@ -18,6 +18,7 @@ class WorkerExit:
     detail: str
     marks: list[tuple[int, int]]
     """The label and tag of each slot that was in use."""
+    counters: Sequence[float] = ()
 
 
 class WorkerHandle(Protocol):
@@ -27,6 +28,10 @@ class WorkerHandle(Protocol):
     spare: bool
     state: Literal["starting", "running", "draining", "stuck"]
     lease: float
+    counters: "memoryview[float]"
+
+    def in_hand(self) -> list[tuple[int, float]]:
+        """The label and deadline of each slot that is in use."""
 
     def wake(self) -> None:
         """Run the worker's `on_wake` callbacks. Never blocks; wakes that pile up become one."""
