@@ -1,15 +1,18 @@
 """A host that has routes."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from pool import Host, StartError
 from relay.dispatch.dispatcher import Dispatcher
-from relay.handlers import Around, Handler
+from relay.handlers import Around, Handler, taking_a_message
 from relay.options import RelayOptions
 from relay.routes import Route, Routing, build_routes
 from relay.supervision.keeper import Keeper
+
+if TYPE_CHECKING:
+    from relay.schedules import Schedule
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -24,9 +27,11 @@ class App(Host):
         self.handlers: dict[str, Handler] = {}
         self.routes: list[Route] = []
         """Built by `check()`."""
+        self.schedules: Sequence[Schedule] = ()
         self.skip_handlers = False
         """For commands that read the settings without the user's app."""
         self._around: list[Around] = []
+        self._crons: dict[str, dict[str, object]] = {}
 
     def handler(self, *topics: str, name: str | None = None, **options: object) -> Callable[[F], F]:
         """Makes a function the destination of a route, named after it by default. Takes any route option."""
@@ -44,6 +49,33 @@ class App(Host):
 
         return register
 
+    def cron(
+        self,
+        expression: str | None = None,
+        *,
+        every: float | str | None = None,
+        timezone: str | None = None,
+        name: str | None = None,
+        topic: str | None = None,
+        key: str | None = None,
+        **options: object,
+    ) -> Callable[[F], F]:
+        """Declares a schedule and the handler of its messages, under one name. Takes any route option."""
+        from relay.schedules import default_topic
+
+        if callable(expression):
+            raise StartError('Write @app.cron("0 3 * * *"), with the times at which it runs.')
+
+        def register(function: F) -> F:
+            called = name or function.__name__
+            its_topic = topic or default_topic(called)
+            self.handler(its_topic, name=called, **options)(taking_a_message(function))
+            given = {"cron": expression, "every": every, "timezone": timezone, "topic": its_topic, "key": key}
+            self._crons[called] = {setting: value for setting, value in given.items() if value is not None}
+            return function
+
+        return register
+
     def around_handlers(self, enter: Around) -> None:
         """Each call of a plain handler runs inside `with enter():`, on the handler's thread."""
         self._around.append(enter)
@@ -55,7 +87,15 @@ class App(Host):
             if isinstance(route.target, Handler):
                 self.requires(route.target.function, route.target.given)
         self.instance(RelayOptions, self.relay_options)
-        self.instance(Routing, Routing(self.routes, self._around))
+        self.schedules = self._build_schedules()
+        self.instance(Routing, Routing(self.routes, self._around, self.schedules))
         # Declared last, so that it starts after the user's services and drains before they stop.
         self.service(per="supervisor")(Keeper)
         self.service(per="worker", spare=True)(Dispatcher)
+
+    def _build_schedules(self) -> Sequence["Schedule"]:
+        if not (self._crons or self.settings.names("schedules")):
+            return ()
+        from relay.schedules import build_schedules
+
+        return build_schedules(self.settings, self._crons, skip_handlers=self.skip_handlers)

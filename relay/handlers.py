@@ -35,7 +35,7 @@ class Handler:
 
     def __post_init__(self) -> None:
         name = getattr(self.function, "__name__", self.function)
-        if inspect.isgeneratorfunction(self.function) or inspect.isasyncgenfunction(self.function):
+        if _yields(self.function):
             raise StartError(f"The handler {name} has a `yield`, so calling it would run nothing. Remove it.")
         if not inspect.signature(self.function).parameters:
             raise StartError(f"The handler {name} needs a first parameter, for the message.")
@@ -91,3 +91,26 @@ class Handler:
                     return None
                 raise StartError(f"The handler {self.function.__name__} cannot be read: {error}.") from None
         return payload_reader(annotation)
+
+
+def taking_a_message(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A handler that calls `function`, whose annotated parameters are all injected, a Message too."""
+    signature = inspect.signature(function)
+    parameters = list(signature.parameters.values())
+    if parameters and parameters[0].annotation is parameters[0].default is signature.empty:
+        return function
+
+    async def await_it(_: Message, /, **injected: object) -> object:
+        return await function(**injected)
+
+    def call_it(_: Message, /, **injected: object) -> object:
+        return function(**injected)
+
+    handler: Any = wraps(function)(await_it if is_async(function) else call_it)
+    first = inspect.Parameter("_message", inspect.Parameter.POSITIONAL_ONLY)
+    handler.__signature__ = signature.replace(parameters=[first, *parameters])
+    return function if _yields(function) else handler  # which Handler refuses
+
+
+def _yields(function: Callable[..., Any]) -> bool:
+    return inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)

@@ -1,9 +1,10 @@
 """Builds routes from settings and from handlers declared in code."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from typing import TYPE_CHECKING
 
 import orjson
 
@@ -12,6 +13,9 @@ from relay import destinations
 from relay.destination import Destination
 from relay.handlers import Around, Handler, HandlerOptions
 from relay.options import RouteOptions, moment_or_age
+
+if TYPE_CHECKING:
+    from relay.schedules import Schedule
 
 MOST_ROUTES = 1000
 _NAME = re.compile(r"\w[\w-]{0,99}")
@@ -30,14 +34,25 @@ class Routing:
 
     routes: list[Route]
     around: list[Around]
+    schedules: Sequence["Schedule"] = ()
+
+
+def check_name(name: str, what: str) -> None:
+    if not _NAME.fullmatch(name):
+        raise SettingsError(f"{name!r} cannot name a {what}. Use up to 100 letters, digits, _ and -.")
+
+
+def pass_over(settings: Settings, path: str) -> None:
+    """Makes a table's settings count as known, without checking them."""
+    for setting in settings.names(path):
+        settings.get(f"{path}.{setting}")
 
 
 def build_routes(settings: Settings, handlers: Mapping[str, Handler], *, skip_handlers: bool) -> list[Route]:
-    """With `skip_handlers`, a table with no `to` is taken for the settings of a handler that is not loaded."""
+    """With `skip_handlers`, a table with no `to` is taken for the settings of a handler not loaded."""
     routes = []
     for name in dict.fromkeys([*handlers, *settings.names("routes", known=handlers)]):
-        if not _NAME.fullmatch(name):
-            raise SettingsError(f"{name!r} cannot name a route. Use up to 100 letters, digits, _ and -.")
+        check_name(name, "route")
         path = f"routes.{name}"
         if handler := handlers.get(name):
             options = settings.bind(RouteOptions, path, defaults=handler.options)
@@ -47,8 +62,7 @@ def build_routes(settings: Settings, handlers: Mapping[str, Handler], *, skip_ha
         elif to := settings.bind(RouteOptions, path).to:
             routes.append(_destination_route(settings, name, to))
         elif skip_handlers:
-            for setting in settings.names(path):
-                settings.get(f"{path}.{setting}")  # so that it counts as known
+            pass_over(settings, path)
         else:
             raise SettingsError(
                 f'{path} has no destination. Set to = "https://..." there, or name the app that has '

@@ -15,6 +15,7 @@ from relay.store.database import Database
 from relay.store.outage import Outage
 from relay.supervision.heartbeats import Heartbeats
 from relay.supervision.retention import Retention
+from relay.supervision.schedules import Schedules
 from relay.supervision.until_empty import UntilEmpty
 from relay.supervision.waker import Waker
 
@@ -55,6 +56,7 @@ class Keeper(BackgroundService):
         self._heartbeats = Heartbeats(self._database, workers, host.heartbeat_timeout, self._nudged.set)
         waker = Waker(self._database, workers, self._heartbeats, options.notify, self._nudged.set)
         self._duties: list[Duty] = [self._heartbeats, waker, Retention(self._database, options)]
+        self._duties.append(Schedules(self._database, routing))  # before UntilEmpty looks
         if options.until_empty:
             self._duties.append(UntilEmpty(self._database, self._heartbeats, lifetime))
         health.add_check("ready", "database", self._is_connected)
