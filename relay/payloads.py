@@ -75,11 +75,15 @@ def encode(payload: object) -> bytes:
 
 def decode(body: bytes) -> Any:
     """The value of any JSON text. A number that neither int nor float can hold becomes a Decimal."""
-    if not _may_lose_digits(body):
-        try:
-            return orjson.loads(body)
-        except orjson.JSONDecodeError:  # 1e400, half a surrogate pair, deep nesting
-            pass
+    try:
+        value = orjson.loads(body)
+        if not _may_lose_digits(body):
+            return value
+        # Long numbers, such as a time in seconds, are mostly exact. They are if they print as they came.
+        if orjson.dumps(value).replace(b" ", b"") == body.replace(b" ", b""):
+            return value
+    except (orjson.JSONDecodeError, TypeError):  # 1e400, half a surrogate pair, deep nesting
+        pass
     return _decode_exactly(body)
 
 

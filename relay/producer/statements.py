@@ -98,8 +98,9 @@ def _statement(schema: str, template: str) -> Statement:
         raise RelayError(f"{schema!r:.80} cannot name a schema. Give 1 to 63 bytes of text.")
     table = '"' + schema.replace('"', '""') + '".outbox'
     numbers = range(1, template.count("{}"))
+    untyped = template.replace("{}::text", "{}")  # these drivers leave a string's type open: one cast less
     return Statement(
-        template.format(table.replace("%", "%%"), *("%s" for _ in numbers)),
+        untyped.format(table.replace("%", "%%"), *("%s" for _ in numbers)),
         template.format(table, *(f"${number}" for number in numbers)),
         template.endswith(RETURNING_PID),
     )
