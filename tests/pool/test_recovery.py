@@ -88,6 +88,7 @@ def test_a_held_gil_is_fatal_only_past_the_deadline_of_its_work(launch):
     ended = app.wait_for("exit")[0]
     assert app.events("survived")[0]["pid"] == ended["pid"]
     assert (ended["cause"], ended["marks"]) == ("stuck", [[7, 2**40]])
+    assert "past the timeout of all its work" in app.wait_for("worker.stuck")[0]["message"]
 
 
 def test_a_suspended_host_kills_nobody_for_the_gap(launch):
@@ -100,10 +101,11 @@ def test_a_suspended_host_kills_nobody_for_the_gap(launch):
                     self.beat()
                     say("beat")
         """,
-        heartbeat_timeout=1.5,
+        heartbeat_timeout=2,
     )
-    app.wait_for("beat")
-    os.killpg(app.pid, signal.SIGSTOP)
+    os.kill(app.wait_for("beat")[0]["pid"], signal.SIGSTOP)
+    time.sleep(0.3)  # so the parent has seen the last stamp
+    app.signal(signal.SIGSTOP)
     time.sleep(2)  # the suspension under test
     app.signal(signal.SIGCONT)
     time.sleep(0.05)  # so the parent looks before its worker can stamp
