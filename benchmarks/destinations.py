@@ -1,6 +1,6 @@
 """Times each broker's destination against a bare loop on the same client, and against a no-op drain.
 
-    python -m benchmarks.destinations [redis nats kafka rabbitmq sqs sns] [--scale 1] [--loops 1]
+    python -m benchmarks.destinations [redis nats kafka rabbitmq sqs sns] [--rounds 3] [--scale 1]
 
 The relay runs two workers with default settings, timed from the commit of a backlog until the
 database has recorded all of it. A bare loop keeps the same messages in memory, and publishes them
@@ -12,6 +12,7 @@ import argparse
 import asyncio
 import multiprocessing
 import os
+import statistics
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -194,7 +195,8 @@ def relay_rate(url, harness, count, keyed):
             for size in (count // 20, count):  # the first round makes the connections
                 db.execute(
                     "INSERT INTO relay.outbox (topic, key, payload)"
-                    " SELECT %s, CASE WHEN %s THEN 'key-' || n %% %s END, %s::json FROM generate_series(1, %s) n",
+                    " SELECT %s, CASE WHEN %s THEN 'key-' || n %% %s END, %s::json"
+                    " FROM generate_series(1, %s) n",
                     [TOPIC, keyed, KEYS, BODY.decode(), size],
                 )
                 began = time.monotonic()
@@ -206,28 +208,34 @@ def relay_rate(url, harness, count, keyed):
     return count / seconds
 
 
+def compare(url, name, scale, loops, rounds):
+    server_kind, harness_kind, connect, count = CASES[name]
+    count = int(count * scale)
+    with tempfile.TemporaryDirectory() as folder, server_kind(Path(folder)) as server:
+        for keyed in (False, True):
+            turns = []
+            for _ in range(rounds):
+                ours = relay_rate(url, harness_kind(server), count, keyed)
+                bare = bare_rate(connect, harness_kind(server), count, keyed, loops)
+                drain = relay_rate(url, None, max(count, 20_000), keyed)
+                turns.append((ours, bare, drain, ours / min(bare, drain)))
+            ours, bare, drain, ratio = map(statistics.median, zip(*turns, strict=True))
+            label = f"{name} {'keyed' if keyed else 'keyless'}"
+            print(f"{label:18}{ours:9,.0f}{bare:9,.0f}{drain:9,.0f}{ratio:7.0%}", flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("names", nargs="*", default=list(CASES), metavar="BROKER")
     parser.add_argument("--scale", type=float, default=1, help="multiplies the number of messages")
     parser.add_argument("--loops", type=int, default=1, help="how many bare loops run side by side")
+    parser.add_argument("--rounds", type=int, default=3, help="the sides take turns; figures are medians")
     arguments = parser.parse_args()
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
     print(f"{'messages/s':18}{'relay':>9}{'bare':>9}{'no-op':>9}{'ratio':>7}")
     with EmbeddedPostgres(tcp=True, settings={"shared_buffers": "512MB"}) as postgres:
-        drain = [
-            relay_rate(postgres.url, None, int(200_000 * arguments.scale), keyed) for keyed in (False, True)
-        ]
         for name in arguments.names:
-            server_kind, harness_kind, connect, count = CASES[name]
-            count = int(count * arguments.scale)
-            with tempfile.TemporaryDirectory() as folder, server_kind(Path(folder)) as server:
-                for keyed in (False, True):
-                    ours = relay_rate(postgres.url, harness_kind(server), count, keyed)
-                    bare = bare_rate(connect, harness_kind(server), count, keyed, arguments.loops)
-                    label = f"{name} {'keyed' if keyed else 'keyless'}"
-                    ratio = ours / min(bare, drain[keyed])
-                    print(f"{label:18}{ours:9,.0f}{bare:9,.0f}{drain[keyed]:9,.0f}{ratio:7.0%}", flush=True)
+            compare(postgres.url, name, arguments.scale, arguments.loops, arguments.rounds)
 
 
 if __name__ == "__main__":

@@ -35,7 +35,9 @@ MAX_BYTES = 1024 * 1024
 _has_illegal_text = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]").search
 _is_attribute = re.compile(r"(?i)(?!aws\.|amazon\.|relay-)[\w-]+(\.[\w-]+)*", re.ASCII).fullmatch
 _is_group = re.compile(r"[!-~]{1,128}").fullmatch
-_is_too_large = re.compile(r"(?i)too ?long|shorter than|longer than").search
+_is_hopeless = re.compile(
+    r"(?i)InvalidMessageContents|BatchRequestTooLong|Parameter\w*: .*(too long|shorter than|longer than)"
+).search
 
 
 @dataclass(frozen=True)
@@ -176,8 +178,7 @@ class _Calls(Link):
 
 def _refusal(place: str, error: dict[str, Any]) -> Exception:
     text = f"{error.get('Code')}: {error.get('Message', '')}"
-    hopeless = _is_too_large(text) or error.get("Code") == "InvalidMessageContents"
-    return (Reject if hopeless else BrokerError)(f"{place} refused it: {text}")
+    return (Reject if _is_hopeless(text) else BrokerError)(f"{place} refused it: {text}")
 
 
 def _body_and_attributes(message: Message) -> tuple[str, dict[str, str]]:

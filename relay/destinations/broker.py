@@ -24,8 +24,8 @@ SHARE_OF_TIMEOUT = 0.9
 class Broker(Destination):
     """A subclass implements `connect`. All batches share the link that it returns."""
 
-    concurrency = 2000
-    batch_size = 500
+    concurrency = 1000
+    batch_size = 125
 
     def __init__(self, name: str, route: RouteOptions, options: Any) -> None:
         super().__init__(name, route, options)

@@ -50,8 +50,6 @@ class KafkaOptions(KafkaClientOptions):
 
 class Kafka(Broker):
     Options = KafkaOptions
-    concurrency = 4000
-    batch_size = 1000
 
     def __init__(self, name: str, route: RouteOptions, options: KafkaOptions) -> None:
         super().__init__(name, route, options)
@@ -60,7 +58,7 @@ class Kafka(Broker):
             "enable.idempotence": True,
             "acks": "all",
             "partitioner": "murmur2_random",  # Java's, so that keys keep their partitions
-            "linger.ms": 0,  # the relay has gathered a batch already
+            "linger.ms": 1,  # time to hand over a batch; with 0 it leaves in scraps
             "message.timeout.ms": min(max(int(route.timeout * 800), 1), 2**31 - 1),
             "topic.metadata.propagation.max.ms": 1000,  # how long a missing topic holds up its batch
             "topic.metadata.refresh.interval.ms": 10_000,  # and how soon it is found once it exists

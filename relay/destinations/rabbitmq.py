@@ -38,8 +38,6 @@ class RabbitMQOptions(TlsOptions):
 
 class RabbitMQ(Broker):
     Options = RabbitMQOptions
-    concurrency = 1000
-    batch_size = 100
 
     def __init__(self, name: str, route: RouteOptions, options: RabbitMQOptions) -> None:
         super().__init__(name, route, options)

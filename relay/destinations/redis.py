@@ -11,7 +11,7 @@ import orjson
 from hiredis import pack_command
 from redis.asyncio import ConnectionPool
 from redis.asyncio.connection import AbstractConnection
-from redis.exceptions import ReadOnlyError, RedisError, ResponseError
+from redis.exceptions import NoPermissionError, ReadOnlyError, RedisError, ResponseError
 
 from relay.destinations.broker import Broker
 from relay.destinations.link import Answers, BrokerError, Link, Lost
@@ -49,7 +49,8 @@ class RedisStreams(Broker):
         async with connecting(self._place, self.patience, RedisError):
             try:
                 await connection.send_command("PING")
-                await connection.read_response()
+                with suppress(NoPermissionError):  # an answer all the same
+                    await connection.read_response()
                 max_bytes = await _max_bytes(connection)
             except BaseException:
                 await connection.disconnect(nowait=True)

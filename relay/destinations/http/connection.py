@@ -7,7 +7,6 @@ from typing import cast
 from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
 
 MAX_REPLY_BYTES = 64 * 1024
-LINGER_SECONDS = 10.0
 
 
 class HttpError(Exception):
@@ -91,20 +90,17 @@ class Connection(asyncio.Protocol):
         waiting = self._status
         if status < 200 or waiting is None:
             return
+        unsent = self._transport.get_write_buffer_size()
+        if unsent and status < 300:
+            # A server may accept a request before reading it. Closing sends the rest, then ends the wait.
+            self.open = False
+            self._transport.close()
+            return
         self._status = None
         if not waiting.done():
             waiting.set_result(status)
-        if self._transport.get_write_buffer_size():
-            self._answered_early(status)
-        elif not self._parser.should_keep_alive():
-            self.open = False
-            self._transport.close()
-
-    def _answered_early(self, status: int) -> None:
-        """A server may accept a request first and read its body afterwards."""
-        self.open = False
-        self._transport.close()
-        self._loop.call_later(LINGER_SECONDS if status < 300 else 0, self._transport.abort)
+        if unsent or not self._parser.should_keep_alive():
+            self.abort()
 
     def _cut_short(self, error: HttpError) -> None:
         """Nothing more will be read. A reply whose headers are all in still counts."""

@@ -1,6 +1,7 @@
 """What is particular to each broker."""
 
 import asyncio
+import socket
 import ssl
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -10,7 +11,15 @@ import pytest
 from relay.destinations.link import BrokerError
 from relay.errors import Reject, Unreachable
 from relay.testing.conformance import arrived, attempt, message, round_trip, using
-from tests.support.brokers import HOST, URL_PASSWORD, Certificates, KafkaMock, NatsServer, need_module
+from tests.support.brokers import (
+    HOST,
+    PASSWORD,
+    URL_PASSWORD,
+    Certificates,
+    KafkaMock,
+    NatsServer,
+    need_module,
+)
 from tests.support.consumers import KafkaHarness, NatsHarness, RabbitMQHarness, RedisHarness, SqsHarness
 
 WITH_PASSWORDS = [(RabbitMQHarness, "rabbitmq"), (RedisHarness, "redis_server"), (NatsHarness, "nats_server")]
@@ -153,6 +162,22 @@ class TestRedis:
             client.set("not-a-stream", 1)
         results = send(harness, *(message(key=key) for key in (harness.name, "not-a-stream", harness.name)))
         assert kinds(results) == [None, BrokerError, None] and "WRONGTYPE" in str(results[1])
+
+    def test_a_user_who_may_only_add_entries_is_enough(self, redis_server):
+        harness = RedisHarness(redis_server)
+        with harness.client() as client:
+            client.execute_command("ACL", "SETUSER", "adder", "on", f">{PASSWORD}", "~*", "+xadd")
+        harness.to = harness.to.replace("//:", "//adder:")
+        assert send(harness, message()) == [None]
+
+    def test_a_primary_that_has_become_a_replica_uses_no_attempt(self, redis_server):
+        harness = RedisHarness(redis_server)
+        with harness.client() as client, socket.create_server((HOST, 0)) as silent_primary:
+            client.replicaof(*silent_primary.getsockname())
+            try:
+                assert kinds(send(harness, message(), message())) == [Unreachable] * 2
+            finally:
+                client.replicaof("NO", "ONE")
 
     def test_max_length_trims_the_stream(self, redis_server):
         harness = RedisHarness(redis_server, max_length=100)

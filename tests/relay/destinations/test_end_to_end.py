@@ -34,14 +34,14 @@ def test_keys_arrive_in_order_and_an_oversized_message_holds_only_its_own(projec
     project.drain(workers=2, check=False)
     first_arrivals = {arrival.id: arrival for arrival in harness.arrivals()}.values()
     by_key = {key: [int(a.body) for a in first_arrivals if a.key == key] for key in ("held", *"abc")}
-    assert by_key == {"held": [0], **dict.fromkeys("abc", list(range(10)))}
+    assert by_key == {"held": [0], **{key: list(range(10)) for key in "abc"}}
     [(error,)] = dead_letters(project)
     assert "large" in error or "over" in error
 
 
 def test_a_hung_broker_uses_no_attempt_and_holds_up_no_drain(project, harness):
     project.settings(harness.route(timeout=4, max_attempts=1))
-    host = project.start(shutdown_timeout=2)
+    host = project.start(shutdown_timeout=1)
     ids = project.send(0, topic=TOPIC, key="k")
     project.wait_until_settled()
     harness.freeze()

@@ -155,24 +155,41 @@ def test_a_trickling_reply_is_cancelled_with_its_connection_and_holds_up_no_othe
 
 
 def test_a_server_that_answers_before_it_reads_still_gets_the_whole_body():
-    body, received, answered = b"x" * 16_000_000, [], threading.Event()
+    body, received = b"x" * 16_000_000, []
 
     def serve(listener):
         with listener.accept()[0] as connection:
             start = connection.recv(100)
             connection.sendall(reply(202))
-            answered.wait()
-            received.append(start + connection.makefile("rb").read())
+            first = start.partition(b"\r\n\r\n")[2]
+            received.append(first + connection.makefile("rb").read(len(body) - len(first)))
 
     async def work(post):
         assert (await post(f"http://{HOST}:{listener.getsockname()[1]}", body))[0] == 202
-        answered.set()
         await until(lambda: received)
 
     with socket.create_server((HOST, 0)) as listener:
         threading.Thread(target=serve, args=[listener], daemon=True).start()
         run(work)
-    assert received[0].endswith(body)
+    assert len(received[0]) == len(body)
+
+
+@pytest.mark.parametrize(("status", "outcome"), [(200, TimeoutError), (413, 413)])
+def test_a_server_that_answers_and_never_reads_can_refuse_but_not_acknowledge(status, outcome):
+    async def work(post):
+        loop = asyncio.get_running_loop()
+        posting = asyncio.create_task(post(f"http://{HOST}:{listener.getsockname()[1]}", b"x" * 16_000_000))
+        with (await loop.sock_accept(listener))[0] as connection:
+            await loop.sock_recv(connection, 1)
+            connection.send(reply(status))
+            try:
+                return (await asyncio.wait_for(posting, 0.3 if status == 200 else 30))[0]
+            except TimeoutError:
+                return TimeoutError
+
+    with socket.create_server((HOST, 0)) as listener:
+        listener.setblocking(False)
+        assert run(work) == outcome
 
 
 def test_a_handshake_that_never_ends_is_unreachable():
