@@ -108,7 +108,7 @@ def test_a_suspended_host_kills_nobody_for_the_gap(launch):
     app.signal(signal.SIGSTOP)
     time.sleep(2)  # the suspension under test
     app.signal(signal.SIGCONT)
-    time.sleep(0.05)  # so the parent looks before its worker can stamp
+    time.sleep(0.3)  # so the parent looks before its worker can stamp
     os.killpg(app.pid, signal.SIGCONT)
     beats = app.wait_for("beat", len(app.events("beat")) + 5)
     assert len({record["pid"] for record in beats}) == 1
