@@ -47,7 +47,13 @@ def load_options(config: Path | None) -> RelayOptions:
     """The checked settings, without importing the user's app."""
     app = App()
     app.configure(config=config)
-    return checked(app).relay_options
+    app.skip_handlers = True
+    app.prepare()
+    app.settings.bind(pool.HostOptions)
+    app.settings.bind(pool.LogOptions, "log")
+    app.settings.allow_other_tables()  # the app's own
+    app.settings.check_unknown(quiet=True)
+    return app.relay_options
 
 
 @contextmanager

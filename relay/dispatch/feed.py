@@ -2,7 +2,6 @@
 
 import logging
 import random
-import threading
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -35,8 +34,7 @@ class Feed:
         self.options = options
         self.slots = slots
         self.ledger = Ledger()
-        self.lock = threading.RLock()
-        """Guards the ledger wherever a handler's thread could be using it."""
+        self.lock = self.ledger.lock
         self.pace = pace.Pace()
         self.may_have_work = True
         self.trouble: Trouble | None = None

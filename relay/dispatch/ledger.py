@@ -1,5 +1,6 @@
 """What a worker holds of one route: which message may start next, and what to tell the database."""
 
+import threading
 from collections import deque
 from dataclasses import dataclass, field
 
@@ -56,17 +57,21 @@ class Hold:
 class Ledger:
     def __init__(self, route: int = 0) -> None:
         self.route = route
+        self.lock = threading.RLock()
+        """For its users to hold, wherever a handler's thread could be one of them."""
         self.ready: deque[Hold] = deque()
         """Holds whose next message may start."""
         self.flying: dict[Message, Hold] = {}
-        self.holds: set[Hold] = set()
+        self.holds: dict[Hold, None] = {}
+        """A set, in the order of claiming."""
         self.closed: list[Hold] = []
         """Holds with nothing left to start or to wait for."""
         self.acknowledged = 0
         self.failed = 0
+        self.dead = 0
 
     def add(self, holds: list[Hold]) -> None:
-        self.holds.update(holds)
+        self.holds.update(dict.fromkeys(holds))
         for hold in holds:
             (self.ready if hold.todo else self.closed).append(hold)
 
@@ -113,6 +118,7 @@ class Ledger:
         hold.flying -= 1
         self.failed += 1
         if hold.lane >= 0 or not hold.outcomes:  # only a key's first failure counts
+            self.dead += verdict.dead
             outcome = _outcome(message, hold)
             outcome.delay, outcome.dead, outcome.error = verdict.delay, verdict.dead, verdict.error
             if verdict.charged:
@@ -143,7 +149,7 @@ class Ledger:
         """Adds the closed holds to `settlement`, and with `progress` what the open ones have done."""
         for hold in self.closed:
             if hold in self.holds:
-                self.holds.remove(hold)
+                del self.holds[hold]
                 self._report(settlement, hold, 0)
         self.closed = []
         if not progress:
@@ -168,10 +174,10 @@ class Ledger:
             single = Hold(message.seq, settlement.token, [], hold.crashes, hold.suspicion)
             single.through, single.done, single.flying = message.seq, 1, 1
             self.flying[message] = single
-            self.holds.add(single)
+            self.holds[single] = None
         hold.flying = 0
         if not hold.todo:
-            self.holds.remove(hold)
+            del self.holds[hold]
         self._report(settlement, hold, len(hold.todo))
 
     def _report(self, settlement: Settlement, hold: Hold, kept: int) -> None:

@@ -6,7 +6,6 @@ import math
 from time import monotonic
 
 from relay.dispatch import pace
-from relay.dispatch.ledger import Settlement
 from relay.dispatch.reporter import Reporter
 from relay.dispatch.runners import Runners, Shift
 from relay.options import RelayOptions
@@ -35,12 +34,10 @@ class Pump:
         self._outbox_may_have_work = True
         self._intake_size = 1024
         self._horizon = pace.SHORTEST_HORIZON
-        self._unsent: Settlement | None = None
-        self._reporter = Reporter(claims)
+        self._reporter = Reporter(claims, shift.worker)
         self._recorded_at = self._settled_at = 0.0
         self._worked_at = monotonic()
         self._retry_at = math.inf
-        self._counted = 0
 
     def nudge(self) -> None:
         self._nudged.set()
@@ -63,7 +60,7 @@ class Pump:
         self.nudge()
         # News is worth a short wait, but not a dead link's whole deadline.
         reporting = self._reporter.has_news(self.routes) and monotonic() < self._settled_at + 0.5
-        if self._unsent is None and not reporting and all(map(_is_drained, self.routes)):
+        if self.claims.unsent is None and not reporting and all(map(_is_drained, self.routes)):
             self.drained.set()
         else:
             self._loop.call_later(0.01, self._watch_drain)
@@ -94,13 +91,9 @@ class Pump:
 
     async def _join(self) -> None:
         began = monotonic()
-        tokens = [hold.token for runners in self.routes for hold in runners.feed.ledger.holds]
-        evicted = await self.claims.join(tokens)
+        evicted = await self.claims.join([runners.feed.ledger for runners in self.routes])
         self._shift.own_lease = began + self._heartbeat_timeout
         for runners in self.routes:
-            with runners.feed.lock:
-                if evicted:
-                    runners.feed.ledger.forget()
             runners.serve(self.claims.route_ids[runners.feed.name])
         if evicted:
             log.warning(
@@ -109,35 +102,21 @@ class Pump:
         self.wake()
 
     async def _settle(self) -> None:
-        if self._unsent is None:
-            self._unsent = self._collect()
-        if self._unsent is not None:  # the very same one goes again after a lost reply
-            if await self.claims.settle(self._unsent):
-                self._expect_work()
-            for outcome in self._unsent.outcomes:
-                if outcome.delay:
-                    self._retry_at = min(self._retry_at, monotonic() + outcome.delay)
-            self._unsent, self._settled_at = None, monotonic()
-
-    def _collect(self) -> Settlement | None:
         now = monotonic()
         progress = now - self._recorded_at >= RECORD_EVERY
-        settlement = Settlement(self.claims.next_token())
-        finished = 0
-        for runners in self.routes:
-            ledger = runners.feed.ledger
-            finished += ledger.acknowledged + ledger.failed
-            if ledger.holds or ledger.closed:
-                runners.measure()
+        busy = [runners for runners in self.routes if runners.feed.ledger.holds or runners.feed.ledger.closed]
+        if not busy and self.claims.unsent is None:
+            return
+        for runners in busy:
+            runners.measure()
+            if progress:
+                self._recorded_at = now
                 with runners.feed.lock:
-                    if progress:
-                        ledger.hand_back(now - max(STALE_AFTER, 4 * self._horizon))
-                    ledger.report(settlement, progress=progress)
-        if progress:
-            self._recorded_at = now
-        self._shift.worker.count(finished - self._counted)
-        self._counted = finished
-        return settlement if settlement.runs else None
+                    runners.feed.ledger.hand_back(now - max(STALE_AFTER, 4 * self._horizon))
+        if delays := await self.claims.settle([runners.feed.ledger for runners in busy], progress=progress):
+            self._expect_work()
+            self._retry_at = min(self._retry_at, monotonic() + min(filter(None, delays), default=math.inf))
+        self._settled_at = monotonic()
 
     async def _claim(self) -> bool:
         now = monotonic()

@@ -60,6 +60,7 @@ class Runners:
         self._loop = asyncio.get_running_loop()
         self._watch: asyncio.TimerHandle | None = None
         self._busy_seconds = self._busy_since = 0.0
+        self._counted = 0
         self._retired = False
 
     def serve(self, route_id: int) -> None:
@@ -77,7 +78,10 @@ class Runners:
 
     def measure(self) -> None:
         busy = self._busy_seconds + (time.monotonic() - self._busy_since if self.active else 0.0)
-        self.feed.pace.observe(self.feed.ledger.acknowledged + self.feed.ledger.failed, busy)
+        finished = self.feed.ledger.acknowledged + self.feed.ledger.failed
+        self.feed.pace.observe(finished, busy)
+        self._shift.worker.count(finished - self._counted)
+        self._counted = finished
 
     def stuck(self) -> list[Runner]:
         overdue = time.monotonic() - GRACE

@@ -4,14 +4,14 @@ import os
 import socket
 import time
 from bisect import bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, NamedTuple
 
 import orjson
 
-from relay.dispatch.ledger import Hold, Settlement
+from relay.dispatch.ledger import Hold, Ledger, Settlement
 from relay.dispatch.pace import BYTES_A_READ
 from relay.message import Message
 from relay.store.database import Database
@@ -37,14 +37,16 @@ class Claims:
         self.worker = worker
         self.joined = False
         self.route_ids: dict[str, int] = {}
-        self.next_token = count(1).__next__
+        self.unsent: Settlement | None = None
+        self._next_token = count(1).__next__
         self._definitions = definitions
         self._heartbeat_timeout = heartbeat_timeout
         self._session = 0
         self._joined_since: object = None
 
-    async def join(self, known_tokens: Iterable[int]) -> bool:
-        """Registers, and frees the runs of claims whose reply was lost. True if the worker had been evicted."""
+    async def join(self, ledgers: Sequence[Ledger]) -> bool:
+        """Registers, and frees the runs of claims whose reply was lost. True if it had been evicted."""
+        assert self.unsent is None, "its runs' tokens are in doubt until it has been answered"
         self._session += 1
         ids, since = await self.database.one(
             "join",
@@ -55,17 +57,20 @@ class Claims:
             self._heartbeat_timeout,
             self._definitions,
             self._joined_since is not None,
-            list(set(known_tokens)),
+            list({hold.token for ledger in ledgers for hold in ledger.holds}),
         )
         evicted = self._joined_since not in (None, since)
         self.joined, self.route_ids, self._joined_since = True, ids, since
+        for ledger in ledgers if evicted else ():
+            with ledger.lock:
+                ledger.forget()
         return evicted
 
     async def exchange(
         self, asks: Sequence[Ask], intake_size: int, dedupe_window: float, suspicion: int | None = None
     ) -> Exchanged:
         """Takes in outbox rows, then claims and reads what was asked for."""
-        token = self.next_token()
+        token = self._next_token()
         columns = [list(column) for column in zip(*asks, strict=True)] or [[], [], []]
         self.joined = False  # until the reply shows which runs carry this token
         self.joined, taken, more, batch = await self.database.one(
@@ -81,12 +86,22 @@ class Claims:
         )
         return Exchanged(taken or 0, bool(more), _holds(token, *batch) if batch else {})
 
-    async def settle(self, settlement: Settlement) -> bool:
-        """True if some run has more to deliver."""
+    async def settle(self, ledgers: Sequence[Ledger], *, progress: bool) -> list[float]:
+        """Records what has finished. Returns the seconds until what it handed back comes due."""
+        if self.unsent is None:  # else the very same one goes again, its reply having been lost
+            fresh = Settlement(self._next_token())
+            for ledger in ledgers:
+                with ledger.lock:
+                    ledger.report(fresh, progress=progress)
+            if not fresh.runs:
+                return []
+            self.unsent = fresh
+        settlement = self.unsent
         columns = [list(column) for column in zip(*settlement.runs, strict=True)]
         outcomes = orjson.dumps(settlement.outcomes) if settlement.outcomes else None
         [unfinished] = await self.database.one("settle", self.worker, settlement.token, *columns, outcomes)
-        return bool(unfinished)
+        self.unsent = None
+        return [0.0, *(outcome.delay for outcome in settlement.outcomes)] if unfinished else []
 
     async def next_suspects(self, routes: list[int]) -> tuple[int, int] | None:
         """A route with runs for the spare worker, and their suspicion."""

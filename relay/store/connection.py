@@ -33,7 +33,7 @@ def parameters(url: str) -> dict[str, Any]:
     except (psycopg.ProgrammingError, UnicodeError):
         # libpq's own message quotes the text, password and all.
         raise RelayError(
-            "database_url is not a PostgreSQL URL. Write it as postgresql://user:password@host:5432/database, "
+            "database_url is not a PostgreSQL URL. Write it as postgresql://user:password@host/database, "
             "with special characters percent-encoded."
         ) from None
     if "@" in str(given.get("host", "")).lstrip("@"):
@@ -49,7 +49,7 @@ def parameters(url: str) -> dict[str, Any]:
 def connect(
     url: str, *, patience: float = 0.0, stopping: "Stopping | None" = None
 ) -> Iterator[psycopg.Connection]:
-    """A blocking connection, whose errors become one line. Waits `patience` seconds for a server to come up."""
+    """A blocking connection, whose errors become one line. Waits `patience` seconds for a server."""
     give_up_at = time.monotonic() + patience
     while True:
         try:

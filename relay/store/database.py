@@ -27,6 +27,7 @@ class Database:
         self.on_notify: Callable[[], object] = lambda: None
         self.may_ask_for_notify = False
         self._parameters = parameters(url)
+        self._parameters.setdefault("target_session_attrs", "read-write")
         self._timeout = timeout
         self._conn: psycopg.AsyncConnection | None = None
         self._socket = -1
@@ -41,9 +42,7 @@ class Database:
     async def connect(self) -> None:
         self.close()
         try:
-            conn = await psycopg.AsyncConnection.connect(
-                **{"target_session_attrs": "read-write"} | self._parameters
-            )
+            conn = await psycopg.AsyncConnection.connect(**self._parameters)
         except psycopg.Error as error:
             raise Unavailable(one_line(error)) from None
         conn.adapters.register_loader("json", ByteaBinaryLoader)  # payloads stay the bytes they are

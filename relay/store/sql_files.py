@@ -2,13 +2,12 @@
 
 import re
 from functools import cache
+from importlib.resources import files
 from pathlib import Path
 
 from psycopg.sql import Identifier, Literal
 
-import relay.sql
-
-FOLDER = Path(relay.sql.__file__).parent
+FOLDER = Path(str(files("relay.sql")))
 
 # A queue's statistics are always wrong, so plans are pinned: index scans in nested loops, planned once.
 _SCANNING = "SET search_path = {schema}, pg_temp SET jit = off SET work_mem = '32MB'"

@@ -33,7 +33,9 @@ DECLARE
     head run := whole;
     edge bigint[];
 BEGIN
-    IF whole.size = whole.last_seq - whole.first_seq + 1 THEN
+    IF n >= whole.size THEN
+        RETURN whole;
+    ELSIF whole.size = whole.last_seq - whole.first_seq + 1 THEN
         edge := ARRAY[whole.first_seq + n - 1, whole.first_seq + n];
     ELSE
         edge := ARRAY(
@@ -47,6 +49,7 @@ BEGIN
     head.lane := edge[1];
     head.last_seq := edge[1];
     head.size := n;
+    head.due := whole.due - whole.size * interval '1 microsecond'; -- handed back, it is first in line again
     INSERT INTO run SELECT head.*;
     RETURN head;
 END $$;

@@ -13,6 +13,7 @@ CREATE OR REPLACE FUNCTION {schema}.settle(
 ) RETURNS boolean LANGUAGE plpgsql {pinned} AS $$
 DECLARE
     moment timestamptz := clock_timestamp();
+    tick CONSTANT interval := '1 microsecond'; -- keeps runs that are due together in order
     finished tid[];
     unfinished tid[];
     unfinished_nths bigint[];
@@ -42,7 +43,7 @@ BEGIN
                 worker = CASE WHEN kepts[nth] > 0 THEN me END,
                 token = CASE WHEN kepts[nth] > 0 THEN stamp END,
                 -- A key that has had its turn goes to the back of the line.
-                due = CASE WHEN lane < 0 AND dones[nth] > 0 THEN moment ELSE due END,
+                due = CASE WHEN lane < 0 AND dones[nth] > 0 THEN moment - (cardinality(lanes) - nth) * tick ELSE due END,
                 attempts = CASE WHEN dones[nth] = 0 THEN attempts ELSE 0 END,
                 crashes = CASE WHEN dones[nth] = 0 THEN crashes ELSE 0 END,
                 suspicion = CASE WHEN dones[nth] = 0 THEN suspicion ELSE 0 END,
@@ -60,7 +61,8 @@ BEGIN
 
     FOR its_run IN
         WITH told AS (
-            SELECT *, route_ids[nth] AS route, CASE WHEN lanes[nth] < 0 THEN lanes[nth] ELSE seq END AS lane
+            SELECT *, row_number() OVER (ORDER BY seq DESC) AS later,
+                route_ids[nth] AS route, CASE WHEN lanes[nth] < 0 THEN lanes[nth] ELSE seq END AS lane
             FROM json_to_recordset(outcomes) AS (
                 nth integer, seq bigint, running boolean, dead boolean, delay float8,
                 attempts integer, crashes smallint, suspicion smallint, error text)
@@ -69,7 +71,7 @@ BEGIN
             INSERT INTO run (route, lane, first_seq, last_seq, size, due, worker, token, claimed,
                 attempts, crashes, suspicion, error)
             SELECT route, lane, seq, seq, 1,
-                CASE WHEN dead THEN 'infinity' ELSE moment + make_interval(secs => delay) END,
+                CASE WHEN dead THEN 'infinity' ELSE moment + make_interval(secs => delay) - later * tick END,
                 CASE WHEN running THEN me END, CASE WHEN running THEN stamp END, running::integer,
                 attempts, crashes, suspicion, error
             FROM told

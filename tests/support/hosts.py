@@ -110,8 +110,8 @@ class Project:
     def cli(self, *arguments, check=True, input=None, **settings):
         """Runs a command to its end. Keyword arguments are settings, passed as RELAY_ variables."""
         done = subprocess.run(
-            [sys.executable, "-m", "relay", *map(str, arguments)], cwd=self.folder, env=self._environment(settings),
-            input=input or "", capture_output=True, text=True, timeout=90,
+            [sys.executable, "-m", "relay", *map(str, arguments)], cwd=self.folder,
+            env=self._environment(settings), input=input or "", capture_output=True, text=True, timeout=90,
         )  # fmt: skip
         assert not check or done.returncode == 0, done.stderr
         return done
@@ -164,7 +164,7 @@ class Project:
 
     def wait_until_settled(self):
         """Until the outbox is empty and nothing is owed but what dead letters hold."""
-        owed = "SELECT EXISTS (SELECT FROM relay.outbox) OR EXISTS (SELECT FROM relay.run WHERE due < 'infinity')"
+        owed = "SELECT EXISTS (SELECT FROM relay.outbox UNION ALL SELECT FROM relay.run WHERE isfinite(due))"
         self.wait_until(lambda: not self.db.execute(owed).fetchone()[0])
 
     def wait_until(self, condition, timeout=40):
