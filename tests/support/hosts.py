@@ -178,3 +178,11 @@ class Project:
 
     def _environment(self, settings):
         return self.environment | {f"RELAY_{name.upper()}": str(value) for name, value in settings.items()}
+
+
+def first_arrivals(notes):
+    """Each key's payloads in the order in which they first arrived."""
+    arrived = {}
+    for note in notes:
+        arrived.setdefault(note["key"], {}).setdefault(note["payload"])
+    return {key: list(payloads) for key, payloads in arrived.items()}
