@@ -1,7 +1,8 @@
 """Turns a route's target into the one function that its runners call."""
 
+import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pool import Scopes
@@ -19,6 +20,23 @@ class Call:
 
 
 def call_for(route: Route, routing: Routing, scopes: Scopes) -> Call:
+    call = _bare_call(route, routing, scopes)
+    return _traced(call, route) if "opentelemetry.trace" in sys.modules else call
+
+
+def _traced(call: Call, route: Route) -> Call:
+    from relay.telemetry.spans import Spans, has_provider
+
+    if not has_provider():
+        return call
+    sends = isinstance(route.target, Destination)
+    spans = Spans(route.name, sends=sends)
+    if sends and call.batch:
+        return replace(call, function=spans.around_each(call.function))
+    return replace(call, function=spans.around(call.function, on_threads=call.on_threads))
+
+
+def _bare_call(route: Route, routing: Routing, scopes: Scopes) -> Call:
     target = route.target
     if not isinstance(target, Destination):
         return Call(target.bind(scopes, routing.around), target.batch, on_threads=not target.is_async)

@@ -1,17 +1,20 @@
-"""Tells the database how a worker's routes are doing."""
+"""Tells the parent and the database how a worker's routes are doing."""
 
 from collections.abc import Sequence
 from time import monotonic
 
+from pool import Worker
 from relay.dispatch.runners import Runners
 from relay.store.claims import Claims
+from relay.telemetry.tally import Sheet
 
 EVERY = 0.5
 
 
 class Reporter:
-    def __init__(self, claims: Claims) -> None:
+    def __init__(self, claims: Claims, worker: Worker) -> None:
         self._claims = claims
+        self._sheet = Sheet(worker.counters)
         self._reported_at = 0.0
 
     def has_news(self, routes: Sequence[Runners]) -> bool:
@@ -20,6 +23,8 @@ class Reporter:
 
     async def report(self, routes: Sequence[Runners], *, at_once: bool) -> None:
         """Called at each turn of the pump, so it must cost next to nothing until it is time."""
+        for runners in routes:
+            self._sheet.write(runners.feed)
         is_time = at_once or monotonic() - self._reported_at >= EVERY
         for runners in routes:
             feed = runners.feed

@@ -12,6 +12,7 @@ from relay.producer.batch import Outgoing as Outgoing
 from relay.producer.columns import Columns, Delay, Key, as_uuid, columns, dedupe_key_text, given_id, random_id
 from relay.producer.drivers import Parameters, arun, run
 from relay.producer.statements import Statement, default_schema
+from relay.telemetry.propagation import current_trace, with_trace
 
 
 def enqueue(
@@ -114,6 +115,8 @@ async def areplace(connection: object, topic: str, payload: object, **changes: U
 def _insert(row: Columns, id: UUID | str | None, schema: str | None) -> tuple[UUID, Statement, Parameters]:
     raw = random_id() if id is None else given_id(id).bytes
     row["id"] = raw.hex()
+    if trace := current_trace():
+        row["headers"] = with_trace(row.get("headers"), trace)
     return as_uuid(raw), statements.insert(schema or default_schema(), *row), tuple(row.values())
 
 

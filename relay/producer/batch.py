@@ -21,6 +21,7 @@ from relay.producer.columns import (
     random_ids,
     topic_text,
 )
+from relay.telemetry.propagation import current_trace, with_trace
 
 MAX_BYTES = 400 * 1024 * 1024  # even with every character escaped, under the 1 GB of one statement
 _SEPARATOR, _NULL = "\x01", "\x02"  # JSON text never holds these
@@ -83,6 +84,9 @@ class Batch:
         self._rare: dict[str, dict[int, str]] = {}  # the other columns, by the message's index
         self._given_ids: dict[int, UUID] = {}
         self._add_all(items)
+        if trace := current_trace():
+            given = self._rare.get("headers", {})
+            self._rare["headers"] = {index: with_trace(given.get(index), trace) for index in range(len(self))}
         self._ids = random_ids(len(self))
         for index, id in self._given_ids.items():
             self._ids[16 * index : 16 * index + 16] = id.bytes

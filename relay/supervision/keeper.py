@@ -1,4 +1,4 @@
-"""The relay's service in the parent: heartbeats, waking and retention take turns on one connection."""
+"""The relay's service in the parent: its duties, heartbeats first, take turns on one connection."""
 
 import asyncio
 import logging
@@ -18,6 +18,10 @@ from relay.supervision.retention import Retention
 from relay.supervision.schedules import Schedules
 from relay.supervision.until_empty import UntilEmpty
 from relay.supervision.waker import Waker
+from relay.telemetry.census import Census
+from relay.telemetry.metrics import CONTENT_TYPE, Metrics
+from relay.telemetry.recorder import Recorder
+from relay.telemetry.tally import Tally
 
 log = logging.getLogger("relay")
 
@@ -55,11 +59,15 @@ class Keeper(BackgroundService):
             raise StartError(str(error)) from None
         self._heartbeats = Heartbeats(self._database, workers, host.heartbeat_timeout, self._nudged.set)
         waker = Waker(self._database, workers, self._heartbeats, options.notify, self._nudged.set)
-        self._duties: list[Duty] = [self._heartbeats, waker, Retention(self._database, options)]
+        tally, census = Tally(workers), Census(self._database)
+        recorder = Recorder(self._database, workers, tally, census)
+        self._duties: list[Duty] = [self._heartbeats, waker, census, recorder]
+        self._duties.append(Retention(self._database, options))
         self._duties.append(Schedules(self._database, routing))  # before UntilEmpty looks
         if options.until_empty:
             self._duties.append(UntilEmpty(self._database, self._heartbeats, lifetime))
         health.add_check("ready", "database", self._is_connected)
+        health.add_page("/metrics", Metrics(workers, tally, census, self._is_connected).render, CONTENT_TYPE)
 
     def start(self) -> None:
         options, routes = self._options, self._routing.routes

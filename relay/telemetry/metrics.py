@@ -1,0 +1,91 @@
+"""The page /metrics, in Prometheus' text format. A scrape reads memory alone, never the database."""
+
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+
+from pool import Workers
+from relay.telemetry.census import Census, Count, RouteState
+from relay.telemetry.tally import Activity, Tally
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+_WORKER_STATES = ("starting", "running", "draining", "stuck")
+_COUNTERS = {
+    "delivered": ("delivered_total", "Messages that this host has delivered."),
+    "failed": ("failed_attempts_total", "Attempts that have failed on this host."),
+    "dead": ("dead_total", "Messages that failed their last attempt on this host."),
+}
+_ROUTE_GAUGES: dict[str, tuple[str, Callable[[RouteState], float]]] = {
+    "pending": ("Messages that the route is owed.", lambda route: route.owed.pending),
+    "due": ("Pending messages that wait for no retry or dead letter.", lambda route: route.owed.due),
+    "retrying": ("Pending messages that have failed an attempt.", lambda route: route.owed.retrying),
+    "held_keys": ("Keys that a dead letter holds.", lambda route: route.owed.held_keys),
+    "oldest_seconds": ("Age of the oldest pending message.", lambda route: route.owed.oldest_seconds),
+    "dead_letters": ("Dead letters, counted up to 10,000.", lambda route: route.dead_letters),
+    "paused": ("1 while the route is paused.", lambda route: route.paused),
+    "unreachable": ("1 while the destination cannot be reached.", lambda route: route.unreachable),
+}
+
+
+class Metrics:
+    def __init__(
+        self, workers: Workers, tally: Tally, census: Census, is_connected: Callable[[], Awaitable[bool]]
+    ) -> None:
+        self._workers = workers
+        self._tally = tally
+        self._census = census
+        self._is_connected = is_connected
+
+    async def render(self) -> str:
+        states = Counter(worker.state for worker in self._workers.live())
+        families = [
+            _single("database_up", "1 while this host's heartbeats are written.", await self._is_connected()),
+            _family("workers", "This host's workers.", "state", dict.fromkeys(_WORKER_STATES, 0) | states),
+            _family(
+                "worker_exits_total", "Workers of this host that have ended.", "cause", self._tally.exits
+            ),
+        ]
+        if count := self._census.latest:
+            families += [*self._of_this_host(count), *_of_the_database(count)]
+        return "".join(families)
+
+    def _of_this_host(self, count: Count) -> Iterator[str]:
+        totals = self._tally.totals()
+        served = {id: count.routes[id].name for id in totals if id in count.routes}
+        for outcome, (name, text) in _COUNTERS.items():
+            yield _family(name, text, "route", {route: totals[id][outcome] for id, route in served.items()})
+        workers = self._tally.activity().values()
+        doing = {route: [each.get(id, Activity()) for each in workers] for id, route in served.items()}
+        in_flight = {route: sum(one.in_flight for one in each) for route, each in doing.items()}
+        longest = {route: max([0, *(one.oldest_seconds for one in each)]) for route, each in doing.items()}
+        yield _family("in_flight", "Attempts under way on this host.", "route", in_flight)
+        yield _family("in_flight_oldest_seconds", "Age of the oldest of those attempts.", "route", longest)
+
+
+def _of_the_database(count: Count) -> Iterator[str]:
+    for name, (text, read) in _ROUTE_GAUGES.items():
+        yield _family(name, text, "route", {route.name: read(route) for route in count.routes.values()})
+    yield _single("outbox", "Due messages that no worker has taken in yet.", count.outbox)
+    yield _single("outbox_oldest_seconds", "Age of the oldest of those.", count.outbox_oldest_seconds)
+    yield _single("unrouted", "Messages that match no route, counted up to 10,000.", count.unrouted)
+    age = time.monotonic() - count.began
+    yield _single("counted_ago_seconds", "Time since the backlog was counted.", age)
+
+
+def _single(name: str, text: str, value: float) -> str:
+    return f"{_heading(name, text)}relay_{name} {value:.15g}\n"
+
+
+def _family(name: str, text: str, label: str, values: Mapping[str, float]) -> str:
+    lines = (f'relay_{name}{{{label}="{_escaped(key)}"}} {value:.15g}\n' for key, value in values.items())
+    return _heading(name, text) + "".join(lines)
+
+
+def _heading(name: str, text: str) -> str:
+    kind = "counter" if name.endswith("_total") else "gauge"
+    return f"# HELP relay_{name} {text}\n# TYPE relay_{name} {kind}\n"
+
+
+def _escaped(value: str) -> str:
+    return value.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
