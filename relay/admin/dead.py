@@ -48,6 +48,11 @@ class DeadLetters:
         with self._open() as session:
             return session.rows("dead_groups", *_filter(session, which))
 
+    def as_of_now(self, which: Which) -> Which:
+        """Leaves out whatever dies later, so that nobody discards more than they were shown."""
+        with self._open() as session:
+            return _as_of_now(session, which)
+
     def retry(self, which: Which, progress: Progress = unreported) -> int:
         """Sends them again, with their ids and a fresh set of attempts. Returns how many."""
         return self._resolve(which, progress, retry=True)
@@ -60,12 +65,16 @@ class DeadLetters:
         total = 0
         with self._open() as session:
             # A letter that dies again meanwhile is not retried again.
-            until = min(filter(None, [session.moment(which.until), session.now()]))
-            for page in _pages(session, _filter(session, replace(which, until=until))):
+            for page in _pages(session, _filter(session, _as_of_now(session, which))):
                 done = session.value("dead_resolve", *_places(page), retry)
                 total += done
                 progress(done)
         return total
+
+
+def _as_of_now(session: Session, which: Which) -> Which:
+    until = min(filter(None, [session.moment(which.until), session.now()]))
+    return replace(which, since=session.moment(which.since), until=until)
 
 
 def _filter(session: Session, which: Which) -> list[object]:

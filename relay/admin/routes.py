@@ -1,6 +1,11 @@
-"""Steers routes."""
+"""Steers routes, and takes their backlogs away."""
 
-from relay.admin.session import Opener, Row
+from relay.admin.session import Opener, Progress, Row, unreported
+from relay.errors import RelayError
+from relay.routes import _NAME
+
+STEP = 5000
+FIRST_LANE = -(2**63)
 
 
 class Routes:
@@ -11,11 +16,81 @@ class Routes:
         with self._open() as session:
             return session.rows("routes_list")
 
+    def owed(self, name: str) -> Row:
+        """How many are `pending`, `in_flight` and `dead`, and how many of the pending are `backing_off`."""
+        with self._open() as session:
+            return session.row("routes_owed", session.route(name)["id"])
+
     def pause(self, name: str) -> None:
-        """Workers claim no more of it. Its messages wait, and what they have claimed goes on."""
+        """Workers claim no more of it. Its messages wait, and what is already claimed goes on."""
         with self._open() as session:
             session.rows("routes_set_paused", session.route(name)["id"], True)
 
     def resume(self, name: str) -> None:
         with self._open() as session:
             session.rows("routes_set_paused", session.route(name)["id"], False)
+
+    def retry_now(self, name: str, progress: Progress = unreported) -> int:
+        """Ends the back-off of messages that wait for a retry. Returns how many."""
+        total, lane = 0, FIRST_LANE
+        with self._open() as session:
+            route = session.route(name)["id"]
+            while (step := session.row("routes_retry_now", route, lane, STEP))["hurried"]:
+                total, lane = total + step["hurried"], step["at_lane"]
+                progress(step["hurried"])
+        return total
+
+    def rename(self, name: str, new_name: str) -> None:
+        """Its backlog and dead letters go with it. No live host may be serving it."""
+        if not _NAME.fullmatch(new_name):
+            raise RelayError(f"{new_name!r} cannot name a route. Use up to 100 letters, digits, _ and -.")
+        with self._open() as session:
+            refusal = session.value("routes_rename", session.route(name)["id"], new_name)
+        if refusal == "served":
+            raise RelayError(
+                f"A live host serves {name}, and would register it again. Stop those hosts, rename it, "
+                f"and start them with {new_name} in their settings."
+            )
+        if refusal == "taken":
+            raise RelayError(
+                f"There is already a route named {new_name}, and two backlogs cannot be merged in order. "
+                f"Choose another name, or let a host drain {name} and then remove it."
+            )
+
+    def purge(self, name: str, progress: Progress = unreported) -> int:
+        """Drops what is pending now. Dead letters and messages in flight stay. Returns how many."""
+        with self._open() as session:
+            route = session.route(name)["id"]
+            total: int = session.value("routes_drop_copies", route)
+            progress(total)
+            upto = session.row("log_span", None, None)["upto"]
+            step: Row = {"at_lane": FIRST_LANE, "at_seq": 0}
+            while step["at_lane"] is not None:
+                step = session.row("routes_purge_step", route, upto, STEP, step["at_lane"], step["at_seq"])
+                total += step["purged"]
+                progress(step["purged"])
+        return total
+
+    def check_removable(self, name: str) -> None:
+        with self._open() as session:
+            if session.route(name)["hosts"]:
+                raise _still_served(name)
+
+    def remove(self, name: str, progress: Progress = unreported) -> int:
+        """Deletes it with its backlog and dead letters, and returns how many those were."""
+        total = 0
+        with self._open() as session:
+            route = session.route(name)["id"]
+            while (step := session.row("routes_remove_step", route, STEP))["outcome"] != "served":
+                total += int(step["removed"])
+                progress(step["removed"])
+                if step["outcome"] == "done":
+                    return total
+        raise _still_served(name)
+
+
+def _still_served(name: str) -> RelayError:
+    return RelayError(
+        f"A live host serves {name}, and would register it again. Take it out of the settings and restart "
+        f"the hosts first. To drop only its backlog: relay routes purge {name}"
+    )

@@ -83,6 +83,16 @@ class Session:
             raise RelayError(f"{error}.") from None
         return parsed if isinstance(parsed, datetime) else self.now() - timedelta(seconds=parsed)
 
+    def span(self, since: When | None, until: When | None) -> tuple[int, int]:
+        """The messages taken in between two times are those after one position and up to another."""
+        start, end = self.moment(since), self.moment(until)
+        if start and end and start > end:
+            raise RelayError(
+                "since is later than until. A duration counts back from now: since 2h, until 1h."
+            )
+        found = self.row("log_span", start, end)
+        return found["after_seq"], found["upto"]
+
     def now(self) -> datetime:
         now: datetime = self.value("admin_clock")
         return now

@@ -1,4 +1,46 @@
-"""Numbers as people say them."""
+"""Numbers and states as people say them."""
+
+from datetime import UTC, datetime
+
+from relay.admin.session import Row
+
+_STATES = {
+    "in_outbox": "Waits for a host to take it in.",
+    "delayed": "Waits in the outbox.",
+    "unrouted": "Waits for a route that matches its topic.",
+    "pending": "Waits for a worker.",
+    "in_flight": "A worker has it.",
+    "retrying": "Waits for a retry.",
+    "held": "A dead letter holds its key.",
+    "dead": "A dead letter, to be retried or discarded.",
+    "delivered": "Acknowledged by the destination.",
+    "dropped": "Purged, discarded, or retried as a copy.",
+}
+_FACTS = {
+    "behind": "It is behind message {}.",
+    "worker": "Worker: {}.",
+    "due_at": "Due at {}.",
+    "attempts": "Failed attempts: {}.",
+    "died_at": "Died at {}.",
+    "error": "Error: {}",
+}
+
+
+def delivery_detail(delivery: Row) -> str:
+    facts = {
+        name: timestamp(value) if isinstance(value, datetime) else value for name, value in delivery.items()
+    }
+    told = [_STATES[facts["state"]]]
+    if facts["taken_at"]:
+        told.insert(0, f"{'Copy taken' if facts['is_copy'] else 'Taken'} in at {facts['taken_at']}.")
+    if facts["paused"] and facts["state"] in ("pending", "retrying"):
+        told.append("The route is paused.")
+    return " ".join(told + [words.format(facts[name]) for name, words in _FACTS.items() if facts[name]])
+
+
+def timestamp(moment: datetime) -> str:
+    """As `--since` takes it."""
+    return f"{moment.astimezone(UTC):%Y-%m-%dT%H:%M:%SZ}"
 
 
 def counted(count: int, noun: str) -> str:

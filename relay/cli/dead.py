@@ -140,7 +140,7 @@ def retry(admin: Admin, which: Which, **manner: bool) -> None:
 
     Example: relay dead retry --route billing
     """
-    _resolve(admin, which, partial(admin.dead.retry, which), ("retry", "retried"), manner)
+    _resolve(admin, which, admin.dead.retry, ("retry", "retried"), manner)
 
 
 @command.command()
@@ -152,15 +152,20 @@ def discard(admin: Admin, which: Which, **manner: bool) -> None:
 
     Example: relay dead discard --error 'no such customer' --dry-run
     """
-    _resolve(admin, which, partial(admin.dead.discard, which), ("discard", "discarded"), manner)
+    _resolve(admin, which, admin.dead.discard, ("discard", "discarded"), manner)
 
 
 def _resolve(
-    admin: Admin, which: Which, act: Callable[[Progress], int], verbs: tuple[str, str], manner: dict[str, Any]
+    admin: Admin,
+    which: Which,
+    act: Callable[[Which, Progress], int],
+    verbs: tuple[str, str],
+    manner: dict[str, Any],
 ) -> None:
+    which = admin.dead.as_of_now(which)
     count = admin.dead.count(which)
     manner["yes"] |= count == 0
-    carry_out(act, count, verbs=verbs, noun="dead letter", scripts_need_yes=False, **manner)
+    carry_out(partial(act, which), count, verbs, "dead letter", scripts_need_yes=False, **manner)
 
 
 def _echo_array(items: Iterable[Row]) -> None:

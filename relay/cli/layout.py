@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Iterable, Mapping, Sequence
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import NamedTuple
 from unicodedata import east_asian_width
 
@@ -10,7 +10,9 @@ import click
 
 from pool.redaction import printable
 from relay.admin.encoding import to_json
+from relay.admin.findings import Finding
 from relay.admin.session import Row
+from relay.admin.wording import timestamp
 
 WIDEST_CELL = 40
 NARROWEST_LAST_CELL = 40
@@ -40,6 +42,15 @@ def record(fields: Mapping[str, object]) -> str:
     return "\n".join(f"{click.style(name.ljust(width), dim=True)}  {text(shown[name])}" for name in shown)
 
 
+def findings(found: Sequence[Finding]) -> str:
+    labels = {
+        "problem": click.style("PROBLEM", fg="red", bold=True),
+        "note": click.style("NOTE   ", fg="yellow"),
+    }
+    told = [f"{labels[each.level]}  {text(each.cause)}\n    Fix  {text(each.fix)}" for each in found]
+    return "\n\n".join(told) or "Nothing is wrong."
+
+
 def contents(message: Row) -> dict[str, object]:
     return {"headers": message["headers"] and to_json(message["headers"]), "payload": payload(message)}
 
@@ -60,7 +71,7 @@ def text(value: object) -> str:
     if isinstance(value, float):
         return f"{value:,.0f}" if value >= 10 or value == 0 else f"{value:.1f}"
     if isinstance(value, datetime):
-        return f"{value.astimezone(UTC):%Y-%m-%dT%H:%M:%SZ}"
+        return timestamp(value)
     return printable(", ".join(value) if isinstance(value, list) else str(value))
 
 

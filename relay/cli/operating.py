@@ -8,15 +8,25 @@ from typing import Any
 
 import click
 
+from pool import parse_duration
 from pool.redaction import printable
 from relay.admin import Admin
 from relay.admin.encoding import to_json
+from relay.admin.findings import MAX_AGE
 from relay.admin.session import Progress
 from relay.admin.wording import counted
 from relay.cli.common import config_option, load_options
 
 Command = Callable[..., None]
-BAR_FROM = 1000
+BAR_FROM = 100
+
+max_age_option = click.option(
+    "--max-age",
+    type=parse_duration,
+    default=MAX_AGE,
+    metavar="DURATION",
+    help="A longer wait is a problem. [default: 5m]",
+)
 
 
 def with_admin(command: Command) -> Command:
@@ -50,10 +60,10 @@ def complete_route(ctx: click.Context, param: click.Parameter, start: str) -> li
 def carry_out(
     act: Callable[[Progress], int],
     count: int,
-    *,
     verbs: tuple[str, str],
     noun: str,
     where: str = "",
+    *,
     as_json: bool,
     dry_run: bool,
     yes: bool,

@@ -10,6 +10,7 @@ DECLARE
     held run;
     resolved integer := 0;
 BEGIN
+    PERFORM lock_for_operator();
     FOR chosen IN
         SELECT d.* FROM unnest(route_ids, seqs) asked(route, seq), LATERAL (
             SELECT route, seq, held_lane FROM dead_letter WHERE route = asked.route AND seq = asked.seq OFFSET 0
@@ -29,6 +30,9 @@ BEGIN
             WHERE route = held.route AND lane = held.lane;
         ELSE
             PERFORM skip_first(held);
+        END IF;
+        IF held.lane IS NULL OR NOT retry THEN
+            PERFORM withdraw(letter.route, ARRAY[letter.seq]);
         END IF;
     END LOOP;
     RETURN resolved;

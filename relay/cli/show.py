@@ -1,0 +1,28 @@
+import click
+
+from relay.admin import Admin
+from relay.admin.encoding import embed_payload, to_json
+from relay.cli import layout
+from relay.cli.operating import with_admin
+
+COLOURS = {"delivered": "green", "dead": "red", "held": "red", "retrying": "yellow", "unrouted": "yellow"}
+
+
+@click.command("show")
+@click.argument("id")
+@with_admin
+def command(admin: Admin, as_json: bool, id: str) -> None:
+    """Tell one message's story on every route.
+
+    Example: relay show 0b9c1f6e-5d0a-4c57-9a39-2f6c1f3f8f41
+    """
+    message = admin.messages.show(id)
+    if as_json:
+        click.echo(to_json(embed_payload(message)))
+        return
+    facts = {name: message[name] for name in ("id", "topic", "key", "created_at")}
+    click.echo(layout.record(facts | layout.contents(message)))
+    for each in message["deliveries"]:
+        state = click.style(each["state"].replace("_", " "), fg=COLOURS.get(each["state"]), bold=True)
+        click.echo(f"\n{layout.text(each['route'] or 'no route yet')}: {state}")
+        click.echo(f"  {layout.text(each['detail'])}")

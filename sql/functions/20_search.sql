@@ -1,0 +1,132 @@
+-- Finding messages in a log that has no index on id, topic or time.
+
+-- The lane of a key, as intake computes it.
+CREATE OR REPLACE FUNCTION {schema}.lane_of(key text) RETURNS bigint LANGUAGE sql IMMUTABLE
+RETURN hashtextextended(key COLLATE "C", 0) | (1::bigint << 63);
+
+-- The messages after the position returned were taken in at `moment` or later. A binary search.
+CREATE OR REPLACE FUNCTION {schema}.seq_before(moment timestamptz) RETURNS bigint LANGUAGE plpgsql {pinned} AS $$
+DECLARE
+    low bigint := 0;
+    high bigint := coalesce((SELECT max(seq) FROM message), 0);
+    middle bigint;
+BEGIN
+    WHILE low < high LOOP
+        middle := (low + high + 1) / 2;
+        IF (SELECT taken_at < moment FROM message WHERE seq >= middle ORDER BY seq LIMIT 1) THEN
+            low := middle;
+        ELSE
+            high := middle - 1;
+        END IF;
+    END LOOP;
+    RETURN low;
+END $$;
+
+-- Where the part of the log starts that has no summary.
+CREATE OR REPLACE FUNCTION {schema}.unsummarised() RETURNS bigint LANGUAGE sql STABLE
+RETURN coalesce((SELECT (max(block) + 1) << 13 FROM {schema}.log_summary), 0);
+
+-- One step, of a few milliseconds, of keeping `log_summary`. Returns whether another is worth taking at
+-- once. The newest half a million messages are left out, since reading them is quick enough.
+CREATE OR REPLACE FUNCTION {schema}.summarise_log() RETURNS boolean LANGUAGE plpgsql {pinned} AS $$
+DECLARE
+    start bigint := unsummarised();
+    next_block bigint := (SELECT min(seq) >> 13 FROM message WHERE seq >= start);
+BEGIN
+    IF (next_block < (SELECT max(seq) >> 13 FROM message) - 64) IS NOT TRUE THEN
+        DELETE FROM log_summary WHERE block = ANY(ARRAY(
+            SELECT block FROM log_summary
+            WHERE block < (SELECT swept_seq >> 13 FROM sweep) AND NOT EXISTS (
+                SELECT FROM message WHERE seq >= block << 13 AND seq < (block + 1) << 13 OFFSET 0)
+            FOR UPDATE SKIP LOCKED));
+        RETURN false;
+    END IF;
+    -- Another host is at it.
+    IF NOT pg_try_advisory_xact_lock(lock_key('prune') + 16) THEN
+        RETURN false;
+    END IF;
+    INSERT INTO log_summary
+    SELECT next_block, coalesce(string_agg(ids, ''), ''), CASE WHEN count(*) <= 200 THEN array_agg(topic) END
+    FROM (
+        SELECT topic COLLATE "C", string_agg(int4send(uuid_hash(id)), '') AS ids FROM message
+        WHERE seq >= next_block << 13 AND seq < (next_block + 1) << 13 GROUP BY 1
+    ) by_topic
+    ON CONFLICT DO NOTHING;
+    RETURN true;
+END $$;
+
+-- Where the log has a message with this id, and copies of it.
+CREATE OR REPLACE FUNCTION {schema}.seqs_of(wanted uuid) RETURNS bigint[] LANGUAGE plpgsql STABLE {pinned} AS $$
+DECLARE
+    mark bytea := int4send(uuid_hash(wanted));
+    start bigint := unsummarised();
+BEGIN
+    RETURN ARRAY(
+        SELECT seq FROM log_summary, LATERAL (
+            SELECT seq FROM message WHERE seq >= block << 13 AND seq < (block + 1) << 13 AND id = wanted OFFSET 0
+        ) m WHERE position(mark IN ids) > 0
+        UNION ALL
+        SELECT seq FROM message WHERE seq >= start AND id = wanted);
+END $$;
+
+-- The newest `wanted` messages between two positions that have a key and match a topic pattern, if given.
+-- It gives up after a million messages, and `reached` then says where to go on.
+CREATE OR REPLACE FUNCTION {schema}.search_log(
+    its_key text, likes text[], regexes text[], after_seq bigint, upto bigint, wanted integer,
+    OUT seqs bigint[], OUT reached bigint
+) LANGUAGE plpgsql STABLE {pinned} AS $$
+DECLARE
+    its_block bigint;
+    blocks_read integer := 0;
+BEGIN
+    seqs := '{}';
+    IF its_key IS NOT NULL THEN
+        seqs := ARRAY(
+            SELECT seq FROM message
+            WHERE lane = lane_of(its_key) AND seq + 0 > after_seq AND seq + 0 <= upto AND key = its_key
+                AND (likes IS NULL OR matches(topic, likes, regexes))
+            ORDER BY seq + 0 DESC LIMIT wanted);
+    END IF;
+    WHILE its_key IS NULL AND cardinality(seqs) < wanted LOOP
+        its_block := (SELECT max(seq) >> 13 FROM message WHERE seq > after_seq AND seq <= upto);
+        EXIT WHEN its_block IS NULL;
+        IF blocks_read = 128 THEN
+            reached := upto;
+            RETURN;
+        END IF;
+        IF NOT EXISTS (
+            SELECT FROM log_summary WHERE block = its_block AND topics IS NOT NULL AND likes IS NOT NULL
+                AND NOT EXISTS (SELECT FROM unnest(topics) topic WHERE matches(topic, likes, regexes))
+        ) THEN
+            blocks_read := blocks_read + 1;
+            seqs := seqs || ARRAY(
+                SELECT seq FROM message WHERE seq > greatest(after_seq, (its_block << 13) - 1) AND seq <= upto
+                    AND (likes IS NULL OR matches(topic, likes, regexes))
+                ORDER BY seq DESC LIMIT wanted - cardinality(seqs));
+        END IF;
+        upto := (its_block << 13) - 1;
+    END LOOP;
+    IF cardinality(seqs) = wanted THEN
+        reached := seqs[wanted] - 1;
+    END IF;
+END $$;
+
+-- The run, if any, that still owes a message to one of its `routes`. The planner inlines it.
+CREATE OR REPLACE FUNCTION {schema}.run_owing(signed_route integer, lane bigint, seq bigint)
+RETURNS SETOF {schema}.run LANGUAGE sql STABLE AS $$
+    SELECT * FROM (
+        SELECT * FROM {schema}.run r WHERE r.route = abs($1) AND r.lane >= CASE WHEN $1 < 0 THEN $2 ELSE $3 END
+        ORDER BY r.lane LIMIT 1
+    ) r WHERE $3 BETWEEN r.first_seq AND r.last_seq AND ($1 > 0 OR r.lane = $2)
+$$;
+
+-- The last of a run's first `n` messages: with `claimed`, the last that its worker has. 0 for none.
+CREATE OR REPLACE FUNCTION {schema}.end_of_first(owed {schema}.run, n integer) RETURNS bigint
+LANGUAGE plpgsql STABLE {pinned} AS $$
+BEGIN
+    IF n = 0 THEN
+        RETURN 0;
+    END IF;
+    RETURN (SELECT coalesce(max(seq), 0) FROM (
+        SELECT seq FROM messages_of(owed.route, owed.lane, owed.first_seq, owed.last_seq) LIMIT n) head);
+END $$;
