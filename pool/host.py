@@ -206,6 +206,11 @@ class Host:
         """Each check with this tag and whether it passes, for a web app that serves its own health page."""
         return await self._health.report(tag) if self._health else {"host": False}
 
+    def scopes(self) -> contextlib.aclosing[Scopes]:
+        """For tests, in an `async with`: the dependencies alone, with no service running."""
+        self.check()
+        return contextlib.aclosing(self._scopes(Lifetime(lambda exit_code: None), {}))
+
     # What the rest of the package asks of a host
 
     def _load_settings(self) -> Settings:
