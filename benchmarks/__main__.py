@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import click
 import psycopg
 
-from benchmarks.suite import peers, report, trial
+from benchmarks.suite import chart, peers, report, trial
 from benchmarks.suite.children import TrialError
 from benchmarks.suite.contender import Contender
 from benchmarks.suite.ours import Relay
@@ -34,6 +34,7 @@ EPILOG = "\n\n".join(f"{name}: {', '.join(s.name for s in group)}" for name, gro
 @click.option(
     "--messages", type=click.IntRange(100), default=100_000, help="A backlog. Others scale with it."
 )
+@click.option("--snapshot-seconds", type=click.IntRange(1), default=600, help="How long it is held.")
 @click.option("--repeats", type=click.IntRange(1), default=3)
 @click.option("--peers-folder", type=FOLDER, default=Path.home() / ".cache/outbox-relay/peers",
               envvar="BENCHMARK_PEERS", help="Where the peers are, or are to be installed.")  # fmt: skip
@@ -44,6 +45,7 @@ EPILOG = "\n\n".join(f"{name}: {', '.join(s.name for s in group)}" for name, gro
 )
 @click.option("--patience", type=click.FloatRange(1), default=180, help="Seconds until a trial is given up.")
 @click.option("--json", "json_file", type=FILE, help="Also write every figure here.")
+@click.option("--chart", "chart_file", type=FILE, help="Also draw the comparisons here, as SVG.")
 def main(**options: Any) -> None:
     """Measure the relay at its defaults beside each peer at its best settings, taking turns."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that what was started is stopped
@@ -65,20 +67,27 @@ def main(**options: Any) -> None:
                 label = f"{scenario.name}, {contender.name}"
                 try:
                     figures = trial.run(servers, contender, scenario)
-                except TrialError as error:
+                except (TrialError, psycopg.Error) as error:
                     failures.append(f"{label}: {error}")
                     click.echo(f"FAILED {failures[-1]}", err=True)
                     continue
                 trials.setdefault(scenario.name, {}).setdefault(contender.name, []).append(figures)
                 headline = [f"{name} {report.number(value)}" for name, value in list(figures.items())[1:3]]
                 click.echo(f"{label}: {', '.join(headline)}", err=True)
+                _save(options, report.summarize(trials), machine, failures)  # a long run may be cut short
 
     summary = report.summarize(trials)
     click.echo("\n".join(["", report.text(summary), machine, *(f"FAILED {line}" for line in failures)]))
+    _save(options, summary, machine, failures)
+    sys.exit(1 if failures else 0)
+
+
+def _save(options: Mapping[str, Any], summary: report.Summary, machine: str, failures: list[str]) -> None:
     if options["json_file"]:
         everything = {"machine": machine, "scenarios": summary, "failures": failures}
         options["json_file"].write_text(json.dumps(everything, indent=1) + "\n")
-    sys.exit(1 if failures else 0)
+    if options["chart_file"]:
+        options["chart_file"].write_text(chart.svg(summary, machine), encoding="utf-8")
 
 
 def _choose(names: str, choices: Mapping[str, Iterable[T]]) -> list[T]:
@@ -97,10 +106,11 @@ def _turns(
     ours = Relay()
     wanted: dict[tuple[str, str], Contender] = {}
     for scenario in scenarios:
-        wanted |= {(name, ours.name): ours for name in (scenario.plain, scenario.name) if name}
+        wanted |= {(name, ours.name): ours for name in (*scenario.plain, scenario.name)}
         wanted |= {(scenario.against or scenario.name, other.name): other for other in others}
     scale = options["messages"] / 100_000
-    turns = [(who.takes(SCENARIOS[name].sized(scale)), who) for (name, _), who in wanted.items()]
+    sized = {name: scenario.sized(scale, options["snapshot_seconds"]) for name, scenario in SCENARIOS.items()}
+    turns = [(who.takes(sized[name]), who) for (name, _), who in wanted.items()]
     return [(scenario, contender) for scenario, contender in turns if scenario]
 
 

@@ -4,11 +4,13 @@ import asyncio
 import json
 import os
 from array import array
+from collections.abc import Callable
 from time import monotonic
 from types import SimpleNamespace
 
 import pool
 import relay
+from benchmarks.suite.scenarios import MATCHES
 
 run = SimpleNamespace(**json.loads(os.environ["BENCHMARK_RUN"]))
 seen, times = array("q"), array("d")
@@ -25,11 +27,49 @@ def record_on_a_thread(message: relay.Message) -> None:
     times.append(monotonic())
 
 
-if not run.url:
-    app.handler(name="bench")(record_on_a_thread if run.destination == "def" else record)
+async def record_slowly(message: relay.Message) -> None:
+    await asyncio.sleep(run.handler_seconds)
+    await record(message)
 
 
-@app.service(per="worker")
+async def record_or_fail(message: relay.Message) -> None:
+    n = message.payload["n"]
+    if (n + 1) % run.fail_every == 0 and message.attempt == 1:
+        raise RuntimeError("this attempt was meant to fail")
+    seen.append(n)
+    times.append(monotonic())
+
+
+async def take_ballast(message: relay.Message) -> None:
+    if run.ballast == "held":
+        raise relay.Reject("this dead letter is meant to hold its key")
+
+
+def add_one_of_many(route: int) -> None:
+    topics = [f"order.{(route - back) % run.routes}" for back in range(MATCHES)]
+
+    @app.handler(*topics, name=f"bench{route}")
+    async def record_for_route(message: relay.Message) -> None:
+        n = message.payload["n"]
+        seen.append(n * MATCHES + (route - n) % run.routes)
+        times.append(monotonic())
+
+
+def choose_handler() -> Callable[[relay.Message], object]:
+    if run.role == "ballast":
+        return take_ballast
+    if run.destination == "def":
+        return record_on_a_thread
+    return record_slowly if run.handler_seconds else record_or_fail if run.fail_every else record
+
+
+if run.routes > 1:
+    for route in range(run.routes):
+        add_one_of_many(route)
+elif not run.url:
+    app.handler("order.*", name="bench")(choose_handler())
+
+
 class Gate(pool.BackgroundService):
     """Holds back the relay's own service, which starts after it, until every worker is ready.
 
@@ -39,7 +79,8 @@ class Gate(pool.BackgroundService):
     async def start(self) -> None:
         self._orders, self._lines = await asyncio.open_unix_connection("gate")
         self._say(ready=os.getpid())
-        await self._orders.readline()
+        if run.kind != "start":
+            await self._orders.readline()
 
     async def run(self, stopping: pool.Stopping) -> None:
         stop, told = asyncio.ensure_future(self._orders.readline()), 0
@@ -52,3 +93,7 @@ class Gate(pool.BackgroundService):
 
     def _say(self, **line: object) -> None:
         self._lines.write(json.dumps(line).encode() + b"\n")
+
+
+if run.role == "work":
+    app.service(per="worker")(Gate)

@@ -32,6 +32,7 @@ class Reporter:
     def tell(self, word: str) -> None:
         with suppress(OSError):  # the next read says that it is gone
             self._orders.write(word.encode() + b"\n")
+            self._orders.flush()
 
     def read(self, timeout: float = 120) -> dict[str, Any]:
         try:
@@ -54,7 +55,8 @@ class Reporter:
 
 def spawn(stack: ExitStack, command: list[Any], **options: Any) -> subprocess.Popen[bytes]:
     """Starts a process that ends with `stack`: by SIGTERM if that is enough."""
-    process = subprocess.Popen(command, **{"stdin": subprocess.DEVNULL} | options)
+    options.setdefault("stdin", subprocess.DEVNULL)
+    process = subprocess.Popen(command, **options)
 
     @stack.callback
     def end() -> None:
@@ -83,8 +85,5 @@ def family(pid: int) -> list[int]:
 
 def peak_megabytes(pids: list[int]) -> float:
     """The highest resident size that any of them has had."""
-    peaks = []
-    for pid in pids:
-        status = Path(f"/proc/{pid}/status").read_text().splitlines()
-        peaks += [int(line.split()[1]) / 1024 for line in status if line.startswith("VmHWM:")]
-    return max(peaks, default=0.0)
+    statuses = [Path(f"/proc/{pid}/status").read_text() for pid in pids]
+    return max(int(status.partition("VmHWM:")[2].split()[0]) for status in statuses) / 1024

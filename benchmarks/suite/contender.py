@@ -25,12 +25,14 @@ class Stage:
     folder: Path
     db: psycopg.Connection[Any]
     dsn: str
+    workers_dsn: str
     webhook_url: str | None = None
     parents: list[int] = field(default_factory=list)
 
-    def environment(self, **more: object) -> dict[str, str]:
+    def environment(self, role: str, **more: object) -> dict[str, str]:
         backlog = self.scenario.messages if self.scenario.kind in ("drain", "start") else 0
-        run = asdict(self.scenario) | {"dsn": self.dsn, "url": self.webhook_url, "preload": backlog}
+        run = asdict(self.scenario) | {"role": role, "url": self.webhook_url, "preload": backlog}
+        run["dsn"] = self.workers_dsn if role == "work" else self.dsn
         run["report_every"] = 0.01 if backlog else 0.25
         settings = ("RELAY_", "WEB_CONCURRENCY", "DATABASE_URL")
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(settings)}
@@ -57,7 +59,7 @@ class Contender:
         return {}
 
     def load(self, stage: Stage) -> None:
-        environment = stage.environment(role="load", settings=self.settings(stage.scenario))
+        environment = stage.environment("load", settings=self.settings(stage.scenario))
         if spawn(stage.stack, self.command(stage), env=environment).wait():
             raise TrialError("loading failed")
 
@@ -65,8 +67,8 @@ class Contender:
         return [self.child(stage, "work", index) for index in range(stage.scenario.workers)]
 
     def child(self, stage: Stage, role: str, index: int = 0) -> Reporter:
-        environment = stage.environment(role=role, index=index, settings=self.settings(stage.scenario))
+        environment = stage.environment(role, index=index, settings=self.settings(stage.scenario))
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         process = spawn(stage.stack, self.command(stage), env=environment, **pipes)
         assert process.stdout and process.stdin
-        return Reporter(process.stdout, process.stdin.raw)  # type: ignore[attr-defined]
+        return Reporter(process.stdout, process.stdin)

@@ -1,7 +1,9 @@
 """The relay as a contender: `relay run`, with default settings."""
 
 import socket
+import subprocess
 import sys
+import time
 from typing import Any
 
 from benchmarks.suite.children import Reporter, TrialError, spawn
@@ -10,6 +12,14 @@ from benchmarks.suite.scenarios import Scenario
 
 APP = "benchmarks.suite.app:app"
 SECRET = "whsec_" + "A" * 43 + "="
+BALLAST_AT_ONCE = 100_000
+BALLAST = """
+    INSERT INTO relay.outbox (topic, key, deliver_at, payload)
+    SELECT CASE %(kind)s WHEN 'down' THEN 'down' ELSE 'order.created' END,
+        CASE %(kind)s WHEN 'held' THEN 'held' END,
+        CASE %(kind)s WHEN 'future' THEN now() + interval '7 days' END,
+        json_build_object('n', -1, 'note', repeat('x', 225))
+    FROM generate_series(1, %(count)s)"""
 
 
 class Relay(Contender):
@@ -18,8 +28,12 @@ class Relay(Contender):
     unrecorded = """
         SELECT EXISTS (
             SELECT FROM relay.run JOIN relay.route ON route = id WHERE name ^@ 'bench' AND due < 'infinity'
-        ) OR EXISTS (SELECT FROM relay.outbox WHERE deliver_at IS NULL OR deliver_at <= created_at)"""
-    stored = "SELECT (SELECT count(*) FROM relay.outbox) + (SELECT count(*) FROM relay.message)"
+        ) OR (
+            SELECT position FROM relay.outbox WHERE deliver_at IS NULL OR deliver_at <= created_at
+            ORDER BY position LIMIT 1
+        ) IS NOT NULL"""
+    stored = """SELECT (SELECT count(*) FROM relay.outbox) + (SELECT count(*) FROM relay.message)
+        + (SELECT count(*) FROM plain)"""
 
     def takes(self, scenario: Scenario) -> Scenario | None:
         return scenario
@@ -28,32 +42,70 @@ class Relay(Contender):
         return [sys.executable, "-m", "benchmarks.suite.producer"]
 
     def load(self, stage: Stage) -> None:
-        route = f'[routes.bench]\nto = "{stage.webhook_url}"\nsecret = "{SECRET}"\n'
-        (stage.folder / "relay.toml").write_text(route if stage.webhook_url else "")
-        if self._relay(stage, "migrate").wait():
+        settings = [stage.scenario.settings]
+        if stage.webhook_url:
+            settings += [f'routes.bench.to = "{stage.webhook_url}"', f'routes.bench.secret = "{SECRET}"']
+        if stage.scenario.ballast == "down":
+            refusing = stage.stack.enter_context(socket.socket())  # bound, and never listening
+            refusing.bind(("127.0.0.1", 0))
+            url = f"http://127.0.0.1:{refusing.getsockname()[1]}"
+            settings += [f'routes.down.to = "{url}"', 'routes.down.topics = ["down"]']
+        (stage.folder / "relay.toml").write_text("\n".join(settings))
+        stage.db.execute("CREATE TABLE plain (id bigserial PRIMARY KEY, topic text, key text, payload json)")
+        if self._relay(stage, "migrate", APP).wait():
             raise TrialError("relay migrate failed")
+        if stage.scenario.ballast:
+            self._load_ballast(stage)
         super().load(stage)
 
     def workers(self, stage: Stage) -> list[Reporter]:
         scenario = stage.scenario
-        gate = stage.stack.enter_context(
-            socket.create_server(str(stage.folder / "gate"), family=socket.AF_UNIX)
-        )
-        gate.settimeout(60)
-        stage.parents.append(self._relay(stage, "run", "--workers", str(scenario.workers)).pid)
-        try:
-            links = [stage.stack.enter_context(gate.accept()[0]) for _ in range(scenario.workers)]
-        except TimeoutError:
-            raise TrialError("the workers did not start") from None
-        return [Reporter(link.makefile("rb"), link.makefile("wb", buffering=0)) for link in links]
+        gate = socket.create_server(str(stage.folder / "gate"), family=socket.AF_UNIX)
+        stage.stack.enter_context(gate).settimeout(0.5)
+        each = str(scenario.workers // scenario.hosts)
+        hosts = [self._relay(stage, "run", APP, "--workers", each) for _ in range(scenario.hosts)]
+        stage.parents += [host.pid for host in hosts]
+        links: list[socket.socket] = []
+        while len(links) < scenario.workers:
+            try:
+                links.append(stage.stack.enter_context(gate.accept()[0]))
+            except TimeoutError:
+                if any(host.poll() is not None for host in hosts):
+                    raise TrialError("relay run did not start") from None
+        return [Reporter(link.makefile("rb"), link.makefile("wb")) for link in links]
 
-    def _relay(self, stage: Stage, command: str, *arguments: str) -> Any:
-        log = stage.stack.enter_context((stage.folder / "log").open("ab"))
-        return spawn(
-            stage.stack,
-            [sys.executable, "-m", "relay", command, APP, *arguments],
-            cwd=stage.folder,
-            env=stage.environment() | {"DATABASE_URL": stage.dsn},
-            stdout=log,
-            stderr=log,
-        )
+    def help_seconds(self, stage: Stage) -> float:
+        began = time.monotonic()
+        if self._relay(stage, "--help").wait():
+            raise TrialError("relay --help failed")
+        return time.monotonic() - began
+
+    def _load_ballast(self, stage: Stage) -> None:
+        """Through a real host, so that it lies in the tables as it would in life."""
+        scenario = stage.scenario
+        host = self._relay(stage, "run", APP, "--workers", "2", role="ballast")
+        for loaded in range(0, scenario.ballast_messages, BALLAST_AT_ONCE):
+            count = min(BALLAST_AT_ONCE, scenario.ballast_messages - loaded)
+            stage.db.execute(BALLAST, {"kind": scenario.ballast, "count": count})
+            while stage.db.execute(self.unrecorded).fetchone() != (False,):
+                if host.poll() is not None:
+                    raise TrialError("the host ended while it took in the ballast")
+                time.sleep(0.1)
+            stage.db.execute("VACUUM relay.outbox")
+        host.terminate()
+        host.wait()
+        table = "outbox" if scenario.ballast == "future" else "message"
+        [(kept,)] = stage.db.execute(f"SELECT count(*) FROM relay.{table}")
+        if kept != scenario.ballast_messages:
+            raise TrialError(f"{kept:,} of {scenario.ballast_messages:,} messages of ballast were kept")
+
+    def _relay(self, stage: Stage, *arguments: str, role: str = "work") -> subprocess.Popen[bytes]:
+        with (stage.folder / "log").open("ab") as log:
+            return spawn(
+                stage.stack,
+                [sys.executable, "-m", "relay", *arguments],
+                cwd=stage.folder,
+                env=stage.environment(role) | {"DATABASE_URL": stage.workers_dsn},
+                stdout=log,
+                stderr=log,
+            )

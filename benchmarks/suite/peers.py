@@ -13,6 +13,7 @@ from benchmarks.suite.contender import ROOT, Contender, Stage
 from benchmarks.suite.scenarios import Scenario
 
 DRIVERS = ROOT / "benchmarks" / "peers"
+EVERY_PEER_RUNS = ("drain", "webhook", "latency", "enqueue")
 
 
 @dataclass
@@ -22,7 +23,7 @@ class Peer(Contender):
     waiting: str
     """Rows, of which there is one while any message is not recorded as done."""
     tuning: dict[str, dict[str, Any]]
-    """By scenario, over those of "drain". Only a peer that lists "ordered" or "snapshot" runs those."""
+    """By scenario, over those of "drain". Beyond EVERY_PEER_RUNS, it runs only what it lists."""
     most_messages: int = sys.maxsize
     """A slow peer gets a shorter backlog, or a run would take an hour."""
     table: str | None = None
@@ -33,7 +34,7 @@ class Peer(Contender):
         self.stored = f"SELECT count(*) FROM {self.table or self.waiting}"
 
     def takes(self, scenario: Scenario) -> Scenario | None:
-        if scenario.peers not in ("webhook", "latency", "enqueue", *self.tuning):
+        if scenario.peers not in (*EVERY_PEER_RUNS, *self.tuning):
             return None
         return replace(scenario, messages=min(scenario.messages, self.most_messages))
 
@@ -77,8 +78,9 @@ PEERS = [
             },
             "ordered": _GRAPHILE_ORDERED,
             "latency": {"concurrentJobs": 24, "localQueue": 500},
-            "snapshot": {},
-            "snapshot-keyed": _GRAPHILE_ORDERED,
+            "busy": {},
+            "busy-keyed": _GRAPHILE_ORDERED,
+            "payload": {},
         },
     ),
     Peer(
@@ -95,6 +97,7 @@ PEERS = [
             # A short batch ends burst mode, so batches must stay well under the number of keys.
             "ordered": {"batchSize": 250, "localConcurrency": 1},
             "webhook": {"batchSize": 500, "localConcurrency": 4},
+            "payload": {},
         },
     ),
     Peer(
@@ -104,6 +107,7 @@ PEERS = [
         {
             "drain": {"batch_size": 1000, "max_concurrent_tasks": None, "pool": 0},  # 0: one connection
             "webhook": {"batch_size": 100},
+            "payload": {},
         },
     ),
     Peer(

@@ -7,12 +7,10 @@ import relay
 from benchmarks.peers import harness
 
 
-def key(run, body):
-    return f"k{body['n'] % run.keys}" if run.keys else None
-
-
-def topic(run, body):
-    return "order.created"
+def address(run, body):
+    """A message's topic and key."""
+    topic = f"order.{body['n'] % run.routes}" if run.routes > 1 else "order.created"
+    return topic, f"k{body['n'] % run.keys}" if run.keys else None
 
 
 class Driver:
@@ -21,11 +19,30 @@ class Driver:
             for batch in batches:
                 with connection.cursor().copy("COPY relay.outbox (topic, key, payload) FROM STDIN") as copy:
                     for body in batch:
-                        copy.write_row((topic(run, body), key(run, body), orjson.dumps(body).decode()))
+                        copy.write_row((*address(run, body), orjson.dumps(body).decode()))
 
     async def producer(self, run):
-        connection = await psycopg.AsyncConnection.connect(run.dsn, autocommit=True)
-        return connection, lambda body: relay.aenqueue(connection, topic(run, body), body, key=key(run, body))
+        if run.driver == "asyncpg":
+            import asyncpg
+
+            connection = await asyncpg.connect(run.dsn)
+        else:
+            connection = await psycopg.AsyncConnection.connect(run.dsn, autocommit=True)
+        statement = f"INSERT INTO {run.insert_into} (topic, key, payload) VALUES (%s, %s, %s)"
+
+        def insert(body):
+            return connection.execute(statement, (*address(run, body), orjson.dumps(body).decode()))
+
+        def enqueue(body):
+            topic, key = address(run, body)
+            return relay.aenqueue(connection, topic, body, key=key)
+
+        def enqueue_many(bodies):
+            addressed = ((address(run, body), body) for body in bodies)
+            messages = [relay.Outgoing(topic, body, key=key) for (topic, key), body in addressed]
+            return relay.aenqueue_many(connection, messages)
+
+        return connection, insert if run.insert_into else enqueue_many if run.burst > 1 else enqueue
 
 
 if __name__ == "__main__":

@@ -12,19 +12,31 @@ Summary = dict[str, dict[str, Any]]
 
 COLUMNS = {
     "messages": "messages",
+    "ballast": "beside",
     "per_second": "per second",
     "seconds": "seconds",
     "p50_ms": "p50 ms",
     "p99_ms": "p99 ms",
+    "late_p99_ms": "last tenth",
+    "peak_backlog": "backlog",
+    "offered": "offered/s",
+    "first_delivery_s": "first delivery s",
+    "help_s": "--help s",
+    "host_percent": "host % of a core",
+    "postgres_percent": "postgres %",
+    "trip_ms": "trip ms",
+    "commit_ms": "commit ms",
     "workers_cpu_us": "workers µs",
     "parent_cpu_us": "parent µs",
     "postgres_cpu_us": "postgres µs",
     "wal_bytes": "WAL B",
     "worker_mb": "worker MB",
+    "parent_mb": "parent MB",
     "duplicates": "duplicates",
 }
 COMPARED = {"per_second": max, "p50_ms": min, "p99_ms": min}
-LEGEND = "Medians. µs and WAL B are CPU time and log bytes for each message. MB is the peak resident size."
+LEGEND = """Medians. Rates count deliveries. µs and WAL B are CPU time and log bytes for each delivery.
+MB and backlog are peaks. "Last tenth" is the p99 of a stream's end. Each ratio is ours over theirs."""
 
 
 def summarize(trials: Mapping[str, Mapping[str, list[Figures]]]) -> Summary:
@@ -54,8 +66,11 @@ def _ratios(name: str, medians: Mapping[str, Mapping[str, Figures]]) -> Iterator
     for figure, best in COMPARED.items():
         theirs = [(who, of[figure]) for who, of in others.items() if figure in of]
         theirs.sort(key=lambda pair: pair[1], reverse=best is max)
-        if plain := medians.get(scenario.plain or "", {}).get(Relay.name, {}).get(figure):
-            theirs.append((f"our {scenario.plain}", plain))
+        for plain in scenario.plain:
+            if value := medians.get(plain, {}).get(Relay.name, {}).get(figure):
+                theirs.append((f"our {plain}", value))
+        if figure == "per_second" and scenario.ideal_per_second:
+            theirs.append(("the ideal", scenario.ideal_per_second))
         if figure in ours:
             for who, value in theirs:
                 yield {"figure": figure, "to": who, "theirs": value, "ratio": ours[figure] / value}

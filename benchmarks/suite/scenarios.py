@@ -1,9 +1,11 @@
 """What is measured, and what each figure is compared with."""
 
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 EVERY_KEY_DIFFERENT = 10**9
+MATCHES = 3
+"""Where there are many routes, each message matches this many."""
 
 
 @dataclass(frozen=True)
@@ -13,33 +15,166 @@ class Scenario:
     kind: Literal["drain", "stream", "enqueue", "idle", "start"] = "drain"
     """A drain empties a backlog. A stream times each message from just before its COMMIT."""
     messages: int = 100_000
+    scales: bool = True
     size: int = 250
     keys: int = 0
-    destination: Literal["async", "def", "webhook"] = "async"
+
+    # The producer.
     rate: int = 0
     burst: int = 1
+    """Messages in each transaction."""
     connections: int = 1
+    driver: Literal["psycopg", "asyncpg"] = "psycopg"
+    insert_into: str | None = None
+    """A table for a bare INSERT, in place of `enqueue`."""
+
+    # The hosts.
     workers: int = 2
+    hosts: int = 1
+    routes: int = 1
+    destination: Literal["async", "def", "webhook"] = "async"
+    handler_seconds: float = 0.0
+    fail_every: int = 0
+    """The first attempt fails for one message in so many."""
+    settings: str = ""
+    """Lines for relay.toml, where the defaults would defeat the scenario."""
+
+    # The database.
+    ballast: Literal["history", "held", "down", "future"] | None = None
+    ballast_messages: int = 0
+    commit_ms: int = 0
+    link_ms: int = 0
+    """Added to each round trip between the workers and the database."""
+    old_snapshot: bool = False
+
+    # The yardsticks.
     peers: str | None = None
     """The peers run it too, with their settings of this name."""
     against: str | None = None
     """Another scenario, whose peers are the yardstick."""
-    plain: str | None = None
-    """Another scenario, whose own figure is the yardstick."""
+    plain: tuple[str, ...] = ()
+    """Other scenarios, whose own figures are yardsticks."""
+    ideal_per_second: float = 0.0
 
-    def sized(self, scale: float) -> "Scenario":
-        """A stream lasts as long at any scale."""
-        return self if self.rate else replace(self, messages=round(self.messages * scale))
+    @property
+    def fan_out(self) -> int:
+        return MATCHES if self.routes > 1 else 1
 
+    @property
+    def deliveries(self) -> int:
+        return self.messages * self.fan_out
+
+    def sized(self, scale: float, snapshot_seconds: int) -> "Scenario":
+        messages = max(round(self.messages * scale), min(self.messages, 20)) if self.scales else self.messages
+        if self.old_snapshot:
+            messages = self.rate * snapshot_seconds
+        return replace(self, messages=messages, ballast_messages=round(self.ballast_messages * scale))
+
+
+def like(base: Scenario, name: str, title: str, **changes: Any) -> Scenario:
+    """`base` with a change, compared with `base` and not with the peers."""
+    return replace(replace(base, name=name, title=title, peers=None, plain=(base.name,)), **changes)
+
+
+def cliff(base: Scenario, name: str, title: str, **changes: Any) -> list[Scenario]:
+    """The rate under some hardship, and a fresh message's latency under the same."""
+    latency = like(LATENCY, f"{name}-latency", f"{title}: latency", **changes)
+    return [like(base, name, title, **changes), latency]
+
+
+DRAIN = Scenario("drain", "Drain, async handler", peers="drain")
+ORDERED = Scenario("ordered", "Ordered, 1,000 keys", keys=1000, peers="ordered")
+WEBHOOK = Scenario("webhook", "Webhooks, ours signed", destination="webhook", peers="webhook")
+LATENCY = Scenario("latency", "Latency when idle", "stream", messages=200, rate=20, peers="latency")
+ENQUEUE = Scenario(
+    "enqueue",
+    "Enqueue, ours on psycopg",
+    "enqueue",
+    messages=20_000,
+    connections=8,
+    workers=0,
+    peers="enqueue",
+)
+BUSY = Scenario(
+    "latency-busy", "Latency at 10,000/s", "stream", rate=10_000, burst=20, connections=4, peers="busy"
+)
+# One connection, so that the messages are enqueued in the order of their numbers.
+SNAPSHOT = replace(
+    BUSY, connections=1, name="snapshot", title="An old snapshot at 5,000/s", rate=5000, old_snapshot=True
+)
 
 MAIN = [
-    Scenario("drain", "Drain, async handler", peers="drain"),
-    Scenario("ordered", "Ordered, 1,000 keys", keys=1000, peers="ordered"),
+    DRAIN,
+    ORDERED,
     Scenario("unique", "Ordered, every key different", keys=EVERY_KEY_DIFFERENT, against="drain"),
-    Scenario("webhook", "Webhooks (ours signed)", destination="webhook", peers="webhook"),
-    Scenario("webhook-keyed", "Webhooks, 1,000 keys", destination="webhook", keys=1000, against="webhook"),
-    Scenario("plain", "Plain def handler", destination="def", plain="drain"),
-    Scenario("latency", "Latency when idle", "stream", messages=200, rate=20, peers="latency"),
-]  # fmt: skip
-GROUPS = {"main": MAIN}
+    WEBHOOK,
+    like(WEBHOOK, "webhook-keyed", "Signed webhooks, 1,000 keys", keys=1000, against="webhook", plain=()),
+    like(DRAIN, "plain", "Plain def handler", destination="def"),
+    LATENCY,
+    BUSY,
+    ENQUEUE,
+    like(ENQUEUE, "enqueue-asyncpg", "Enqueue, ours on asyncpg", driver="asyncpg", against="enqueue"),
+    like(ENQUEUE, "insert", "Bare INSERT into a plain table", insert_into="plain", plain=()),
+    like(
+        ENQUEUE, "insert-host", "Bare INSERT, host running", insert_into="relay.outbox", workers=2, plain=()
+    ),
+    like(ENQUEUE, "enqueue-host", "Enqueue, host running", workers=2, plain=("insert-host", "insert")),
+    Scenario("idle", "An idle host", "idle", messages=0, peers="latency"),
+    Scenario("start", "From the command to the first delivery", "start", messages=1),
+]
+
+_KEEP_ALL = 'retention_size = "100GB"'
+_RETRY_AT_ONCE = "routes.bench.backoff = 0.01"  # or the rate would measure the last retry's wait
+_MILLION = {"ballast_messages": 1_000_000}
+CLIFFS = [
+    like(DRAIN, "backlog", "Ten times the backlog", messages=1_000_000),
+    like(ORDERED, "backlog-keyed", "Ten times the backlog, 1,000 keys", messages=1_000_000),
+    *cliff(
+        DRAIN, "history", "Long history", ballast="history", ballast_messages=5_000_000, settings=_KEEP_ALL
+    ),
+    *cliff(ORDERED, "held", "A long queue behind a held key", ballast="held", **_MILLION),
+    *cliff(DRAIN, "down", "A long queue for a route that is down", ballast="down", **_MILLION),
+    *cliff(DRAIN, "future", "A long queue due next week", ballast="future", **_MILLION),
+    *cliff(DRAIN, "routes", "50 routes, 3 for each message", routes=50),
+    *cliff(DRAIN, "hosts", "8 workers on 2 hosts", workers=8, hosts=2),
+    # A prime, so that the failures spread over the keys.
+    *cliff(DRAIN, "failing", "1% of attempts fail", fail_every=101, settings=_RETRY_AT_ONCE),
+    like(
+        ORDERED, "failing-keyed", "1% of attempts fail, 1,000 keys", fail_every=101, settings=_RETRY_AT_ONCE
+    ),
+]
+
+_SLOW = {"messages": 12_800, "handler_seconds": 0.1, "ideal_per_second": 2 * 64 / 0.1}
+_MANAGED = {"commit_ms": 1, "link_ms": 2}
+CONDITIONS = [
+    like(DRAIN, "20b", "20-byte payloads", size=20, peers="payload"),
+    like(DRAIN, "10kb", "10 kB payloads", size=10_000, messages=20_000, peers="payload", plain=()),
+    like(DRAIN, "1mb", "1 MB payloads", size=1_000_000, messages=300, peers="payload", plain=()),
+    like(DRAIN, "slow-commits", "1 ms commits", commit_ms=1, peers="drain"),
+    like(DRAIN, "slow-link", "A 2 ms link", link_ms=2, peers="drain"),
+    like(DRAIN, "managed", "1 ms commits and a 2 ms link", peers="drain", **_MANAGED),
+    like(ORDERED, "managed-keyed", "1 ms commits and a 2 ms link, 1,000 keys", peers="ordered", **_MANAGED),
+    like(LATENCY, "managed-latency", "1 ms commits and a 2 ms link: latency", peers="latency", **_MANAGED),
+    like(DRAIN, "slow", "A destination that takes 100 ms", plain=(), **_SLOW),
+    like(ORDERED, "slow-keyed", "A destination that takes 100 ms, 1,000 keys", plain=(), **_SLOW),
+    Scenario(
+        "jobs",
+        "Eight one-second jobs on four workers",
+        messages=8,
+        scales=False,
+        workers=4,
+        handler_seconds=1,
+        settings="routes.bench.concurrency = 1",
+        ideal_per_second=4,
+    ),
+]
+
+SNAPSHOTS = [
+    SNAPSHOT,
+    like(
+        SNAPSHOT, "snapshot-keyed", f"{SNAPSHOT.title}, 1,000 keys", keys=1000, peers="busy-keyed", plain=()
+    ),
+]
+
+GROUPS = {"main": MAIN, "cliffs": CLIFFS, "conditions": CONDITIONS, "snapshots": SNAPSHOTS}
 SCENARIOS = {scenario.name: scenario for group in GROUPS.values() for scenario in group}

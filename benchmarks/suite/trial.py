@@ -5,14 +5,15 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
 from urllib.parse import urlsplit
 
 import psycopg
 
-from benchmarks.suite import arrivals
+from benchmarks.suite import arrivals, hardships
 from benchmarks.suite.children import TrialError, cpu_seconds, family, peak_megabytes
 from benchmarks.suite.contender import Contender, Stage
 from benchmarks.suite.nginx import Nginx
@@ -20,6 +21,8 @@ from benchmarks.suite.ours import Relay
 from benchmarks.suite.scenarios import Scenario
 
 Figures = dict[str, float]
+SETTLING_SECONDS = 1.5
+IDLE_SECONDS = 10.0
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ def run(servers: Servers, contender: Contender, scenario: Scenario) -> Figures:
         db = stack.enter_context(psycopg.connect(dsn, autocommit=True))
         db.execute("SET jit = off")
         try:
-            return Trial(servers, contender, Stage(scenario, stack, folder, db, dsn)).measure()
+            return Trial(servers, contender, Stage(scenario, stack, folder, db, dsn, dsn)).measure()
         except TrialError:
             if (folder / "log").exists():
                 print((folder / "log").read_text()[-3000:], file=sys.stderr)
@@ -57,6 +60,7 @@ class Trial:
         self._servers, self._contender, self._stage = servers, contender, stage
         self._scenario, self._db = stage.scenario, stage.db
         self._nginx: Nginx | None = None
+        self._pids: list[int] = []
         self._numbers: dict[str, int] = {}
 
     def measure(self) -> Figures:
@@ -71,29 +75,73 @@ class Trial:
             )
         self._analyze()
         kind: Callable[[], Figures] = getattr(self, f"_{self._scenario.kind}")
-        return {"messages": self._scenario.messages, **kind()}
+        slowness = hardships.slow_down(self._stage)
+        ballast = {"ballast": self._scenario.ballast_messages} if self._scenario.ballast else {}
+        return {"messages": self._scenario.messages, **kind(), **slowness, **ballast}
 
     def _drain(self) -> Figures:
         self._get_ready()
         before, wal = self._cpu(), self._wal()
         began = self._go()
         seconds = self._wait_until_recorded() - began
-        count = self._scenario.messages
+        count = self._scenario.deliveries
         figures = {"per_second": count / seconds, "seconds": seconds, **self._costs(before, count)}
         figures["wal_bytes"] = (self._wal() - wal) / count
         return figures | self._finish()[0]
 
     def _stream(self) -> Figures:
+        scenario = self._scenario
+        self._come_to_rest()
+        before = self._cpu()
+        # The snapshot ends with the stream, so that a contender that has sunk can still be checked.
+        with hardships.old_snapshot(self._stage.dsn) if scenario.old_snapshot else nullcontext():
+            lasts = scenario.messages / scenario.rate
+            produced = self._contender.child(self._stage, "produce").read(2 * lasts + self._servers.patience)
+        self._wait_until_recorded()
+        costs = self._costs(before, scenario.deliveries)
+        figures, handled = self._finish()
+        if scenario.burst > 1:
+            figures["offered"] = scenario.messages / produced["seconds"]
+        return arrivals.latencies(scenario, handled, produced["commits"]) | costs | figures
+
+    def _enqueue(self) -> Figures:
+        count = self._scenario.messages
+        if self._scenario.workers:
+            self._come_to_rest()
+        before = self._cpu()
+        seconds = self._contender.child(self._stage, "produce").read(self._servers.patience)["seconds"]
+        [(stored,)] = self._db.execute(self._contender.stored)
+        if stored != count:
+            raise TrialError(f"{stored:,} of {count:,} messages were stored")
+        figures = {"per_second": count / seconds, "seconds": seconds}
+        if not self._scenario.workers:
+            return figures | self._costs(before, count)
+        self._wait_until_recorded()
+        return figures | self._costs(before, count) | self._finish()[0]
+
+    def _idle(self) -> Figures:
+        self._come_to_rest()
+        before = self._cpu()
+        time.sleep(IDLE_SECONDS)
+        percent = {who: (used - before[who]) / IDLE_SECONDS * 100 for who, used in self._cpu().items()}
+        figures = {"host_percent": percent["workers"] + percent.get("parent", 0.0)}
+        figures["worker_mb"] = peak_megabytes(self._pids)
+        if self._stage.parents:
+            figures["parent_mb"] = peak_megabytes(self._stage.parents)
+        return figures | ({"postgres_percent": percent["postgres"]} if "postgres" in percent else {})
+
+    def _start(self) -> Figures:
+        assert isinstance(self._contender, Relay)
+        help_seconds = median(self._contender.help_seconds(self._stage) for _ in range(5))
+        began = time.monotonic()
+        self._get_ready()  # in this scenario the gate stands open
+        self._wait_until_recorded()
+        return {"first_delivery_s": self._finish()[1][0][0] - began, "help_s": help_seconds}
+
+    def _come_to_rest(self) -> None:
         self._get_ready()
         self._go()
-        time.sleep(1.5)  # to come to rest
-        before = self._cpu()
-        lasts = self._scenario.messages / self._scenario.rate
-        produced = self._contender.child(self._stage, "produce").read(lasts + self._servers.patience)
-        self._wait_until_recorded()
-        costs = self._costs(before, self._scenario.messages)
-        figures, handled = self._finish()
-        return arrivals.latencies(self._scenario, handled, produced["commits"]) | costs | figures
+        time.sleep(SETTLING_SECONDS)
 
     @property
     def _without_handler(self) -> bool:
@@ -126,7 +174,7 @@ class Trial:
         give_up, complete = time.monotonic() + self._servers.patience, False
         while time.monotonic() < give_up:
             time.sleep(0.005)
-            if complete := complete or self._arrived() >= self._scenario.messages:
+            if complete := complete or self._arrived() >= self._scenario.deliveries:
                 asked = time.monotonic()
                 if self._db.execute(self._contender.unrecorded).fetchone() == (False,):
                     return asked
@@ -150,7 +198,7 @@ class Trial:
 
     def _cpu(self) -> Figures:
         parents = [pid for parent in self._stage.parents for pid in family(parent) if pid not in self._pids]
-        used = {"workers": cpu_seconds(self._pids)}
+        used = {"workers": cpu_seconds(self._pids)} if self._pids else {}
         if parents:
             used["parent"] = cpu_seconds(parents)
         if self._servers.postmaster:
