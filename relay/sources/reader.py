@@ -1,0 +1,152 @@
+"""Drives one source: fetch, commit, and only then acknowledge."""
+
+import asyncio
+import contextlib
+import logging
+import random
+import time
+from collections import Counter
+from uuid import uuid4
+
+import orjson
+
+from pool import Stopping
+from relay.destinations.batches import within
+from relay.dispatch.verdict import backoff, describe
+from relay.sources.source import Incoming, Source
+from relay.store.connection import Unavailable
+from relay.store.database import Database
+
+log = logging.getLogger("relay")
+
+BATCH = 1000
+BATCH_BYTES = 8_000_000
+LOOK_EVERY = 1.0
+LOOK_EVERY_WHEN_WAITING = 0.25
+BACKOFF_FIRST, BACKOFF_MOST = 0.1, 5.0
+CLOSE_SECONDS = 2.0
+HAND_BACK_AFTER = 10.0
+"""A source that is held back for this long is closed, so that it keeps nothing from other consumers."""
+REMEMBERED_TOPICS = 100
+
+
+class Reader:
+    def __init__(self, source: Source, database: Database, lease: float) -> None:
+        self.source = source
+        self.database = database
+        self._lease = lease
+        self._holder = uuid4()
+        self._is_open = self._is_held_back = False
+        self._topics = dict.fromkeys([source.fixed_topic] if source.fixed_topic else [])
+        self._room = 0
+        self._look_at = self._fetched_at = self._failed_at = 0.0
+        self._failures = 0
+        self._causes: set[str] = set()
+
+    async def run(self, stopping: Stopping) -> None:
+        while not stopping.is_set():
+            try:
+                pause = await self._turn(stopping)
+            except Exception as error:
+                # Whatever was fetched goes back to its sender, in its order.
+                await self._let_go()
+                pause = self._back_off(error)
+            if pause:
+                await stopping.sleep(pause)
+
+    async def close(self) -> None:
+        await self._let_go()
+        self.database.close()
+
+    async def _let_go(self) -> None:
+        """Another host may be able to read what this one cannot."""
+        await self._close_source()
+        if self.source.one_reader and self.database.connected:
+            with contextlib.suppress(Unavailable, TimeoutError):
+                async with asyncio.timeout(CLOSE_SECONDS):
+                    await self.database.all("release_source", self.source.name, self._holder)
+
+    async def _turn(self, stopping: Stopping) -> float:
+        """Returns how long to wait before the next."""
+        if not self.database.connected:
+            await self.database.connect()
+        if self._room <= 0 or time.monotonic() >= self._look_at:
+            self._room = await self._look()
+            self._look_at = time.monotonic() + min(LOOK_EVERY, self._lease / 4)
+        if self._room <= 0:
+            if time.monotonic() - self._fetched_at > HAND_BACK_AFTER:
+                await self._close_source()
+            return LOOK_EVERY_WHEN_WAITING
+        if not self._is_open:
+            self._is_open = True
+            async with stopping.interrupt():
+                await self.source.open(self.database)
+            return 0.0
+
+        messages = await self.source.fetch(min(self._room, BATCH))
+        self._fetched_at = time.monotonic()
+        if messages:
+            for group in within(BATCH_BYTES, messages, lambda message: len(message.body)):
+                await self._store(group)
+            await self.source.acknowledge(messages)
+        if self._failures and (messages or self._fetched_at > self._failed_at + 2 * BACKOFF_MOST):
+            self._say(logging.INFO, "source.back", "is being read again")
+            self._failures = 0
+            self._causes.clear()
+        return 0.0
+
+    async def _look(self) -> int:
+        """How many messages may be taken before looking again."""
+        source = self.source
+        if source.one_reader and not await self.database.all(
+            "hold_source", source.name, self._holder, self._lease
+        ):
+            await self._close_source()
+            return 0
+        if source.max_backlog is None:
+            return 100 * BATCH
+        topics = orjson.dumps(list(self._topics))
+        [backlog] = await self.database.one("source_backlog", topics, source.max_backlog)
+        if backlog >= source.max_backlog and not self._is_held_back:
+            self._is_held_back = True
+            text = f"waits, since {backlog:,} messages are still to be delivered (max_backlog)"
+            self._say(logging.WARNING, "source.held_back", text)
+        elif backlog <= source.max_backlog // 2:
+            self._is_held_back = False
+        return int(source.max_backlog - backlog)
+
+    async def _store(self, messages: list[Incoming]) -> None:
+        rows = [self.source.row(message) for message in messages]
+        for n, row in enumerate(rows, 1):
+            row["n"], row["headers"] = n, row["headers"] or None
+        reasons = await self.source.store(self.database, messages, orjson.dumps(rows))
+        self._room -= len(messages)
+        if not reasons:  # the topic of a refused message could count as unrouted
+            latest = dict.fromkeys(row["topic"] for row in rows)
+            topics = [*(topic for topic in self._topics if topic not in latest), *latest]
+            self._topics = dict.fromkeys(topics[-REMEMBERED_TOPICS:])
+        for reason, count in Counter(reasons).items():
+            text = f"keeps {count} message(s) in the table {self.database.schema}.refused: {reason}"
+            self._say(logging.ERROR, "source.refused", text)
+
+    async def _close_source(self) -> None:
+        if self._is_open:
+            self._is_open = False
+            try:
+                await asyncio.wait_for(self.source.close(), CLOSE_SECONDS)
+            except Exception as error:
+                self._say(logging.DEBUG, "source.close_failed", f"did not close cleanly: {describe(error)}")
+
+    def _back_off(self, error: Exception) -> float:
+        self._failures += 1
+        self._failed_at, self._room = time.monotonic(), 0
+        in_database = isinstance(error, Unavailable)
+        cause = f"the database failed: {describe(error)}" if in_database else describe(error)
+        if cause not in self._causes and len(self._causes) < 10:
+            self._causes.add(cause)
+            self._say(logging.WARNING, "source.lost", f"will be tried again: {cause}")
+        return backoff(self._failures, BACKOFF_FIRST, 1.0 if in_database else BACKOFF_MOST, random.random())
+
+    def _say(self, level: int, event: str, text: str) -> None:
+        name = self.source.name
+        log.log(level, "Source %s %s", name, text, extra={"event": event, "source": name})

@@ -1,0 +1,271 @@
+"""What holds for every broker, and then what is each one's own."""
+
+import json
+from datetime import UTC, datetime
+from hashlib import sha256
+from uuid import uuid4
+
+import pytest
+
+from relay.sources import reader
+from relay.testing.conformance import TOPIC
+from tests.support import consumers
+from tests.support.brokers import PASSWORD, URL_PASSWORD, need_module
+
+
+class Sender:
+    def source(self, name="in", **more):
+        settings = {"from": self.to, **self.source_settings(), **more}
+        return f"[sources.{name}]\n" + "".join(f"{k} = {json.dumps(v)}\n" for k, v in settings.items())
+
+
+class RabbitMQ(Sender, consumers.RabbitMQHarness):
+    def source_settings(self):
+        return {"queue": self.name}
+
+    def send(self, *bodies, **properties):
+        with self.channel() as channel:
+            channel.confirm_delivery()
+            for body in bodies:
+                given = {"message_id": str(uuid4()), **properties}
+                channel.basic_publish("", self.name, body, need_module("pika").BasicProperties(**given))
+
+    def is_empty(self):
+        return not self.records()
+
+
+class Sqs(Sender, consumers.SqsHarness):
+    def prepare(self):
+        super().prepare()
+        self.sqs.set_queue_attributes(QueueUrl=self.queue, Attributes={"VisibilityTimeout": "3600"})
+
+    def source_settings(self):
+        return self.settings
+
+    def send(self, *bodies, **attributes):
+        typed = {name: {"DataType": "String", "StringValue": text} for name, text in attributes.items()}
+        for body in bodies:
+            self.sqs.send_message(
+                QueueUrl=self.queue, MessageBody=body.decode(), MessageAttributes=typed,
+                MessageGroupId="group", MessageDeduplicationId=str(uuid4()),
+            )  # fmt: skip
+
+    def is_empty(self):
+        counts = ["ApproximateNumberOfMessages", "ApproximateNumberOfMessagesNotVisible"]
+        found = self.sqs.get_queue_attributes(QueueUrl=self.queue, AttributeNames=counts)["Attributes"]
+        return set(found.values()) == {"0"}
+
+
+class Kafka(Sender, consumers.KafkaHarness):
+    partitions = 1
+    protocol = "consumer"  # the classic one takes seconds over each rebalance
+
+    def source_settings(self):
+        return {"group": self.name, "kafka_topics": [self.name], "client.group_protocol": self.protocol}
+
+    def send(self, *bodies, **record):
+        producer = need_module("confluent_kafka").Producer({"bootstrap.servers": self.server.address})
+        for body in bodies:
+            producer.produce(self.name, body, **record)
+        assert producer.flush(30) == 0
+
+    def is_empty(self):
+        kafka = need_module("confluent_kafka")
+        consumer = kafka.Consumer({"bootstrap.servers": self.server.address, "group.id": self.name})
+        [committed] = consumer.committed([kafka.TopicPartition(self.name, 0)], 30)
+        consumer.close()
+        return committed.offset == len(self.records())
+
+
+SENDERS = {"rabbitmq": RabbitMQ, "moto": Sqs, "kafka": Kafka}
+
+
+@pytest.fixture(params=SENDERS)
+def sender(request, monkeypatch):
+    if request.param == "moto":
+        monkeypatch.setattr("relay.sources.sqs.WAIT_SECONDS", 0)
+    return SENDERS[request.param](request.getfixturevalue(request.param))
+
+
+@pytest.fixture
+def queue(rabbitmq):
+    return RabbitMQ(rabbitmq)
+
+
+def numbers(count):
+    return [b"%d" % n for n in range(count)]
+
+
+def take_in(db):
+    """Returns all that intake has let through so far."""
+    db.execute("SELECT relay.intake(10000, 86400)")
+    return [payload for (payload,) in db.execute("SELECT payload FROM relay.message ORDER BY seq")]
+
+
+def test_nothing_is_acknowledged_before_its_commit_and_a_repeat_is_dropped(sources, sender, db):
+    def fail_to_acknowledge_once(source):
+        async def fail(messages):
+            del source.acknowledge
+            raise ConnectionError("as if the host had crashed here")
+
+        source.acknowledge = fail
+
+    sender.send(*numbers(15))
+    db.execute("ALTER FUNCTION relay.receive RENAME TO broken")
+    sources.start(sender.source(), fail_to_acknowledge_once)
+    sources.wait_until(lambda: "the database failed" in sources.caplog.text)
+    db.execute("ALTER FUNCTION relay.broken RENAME TO receive")
+    sources.wait_until(lambda: len(set(sources.stored())) == 15)
+    sources.stored(16)
+    if not isinstance(sender, RabbitMQ):
+        sources.wait_until(sender.is_empty)
+    sources.stop()
+    assert len(set(sources.stored(columns="id"))) == 15
+    assert take_in(db) == list(range(15))
+    assert sender.is_empty()
+
+
+def test_what_one_relay_publishes_another_takes_in_unchanged(project, sender):
+    project.app("""
+        @app.handler("back.*")
+        def back(message):
+            note(message, headers=message.headers)
+    """)
+    project.settings(sender.route(topics=[TOPIC]) + sender.source(topic="back.{topic}"))
+    [(first,), _] = project.db.execute(
+        "INSERT INTO relay.outbox (topic, key, headers, payload, payload_bytes)"
+        " VALUES (%(t)s, 'é k', '{\"a b\": \"ü\"}', '[1e400]', NULL), (%(t)s, 'é k', NULL, NULL, '\\x00ff')"
+        " RETURNING id::text",
+        {"t": TOPIC},
+    )
+    host = project.start()
+    one, two = project.wait_for_notes(2)
+    assert host.stop() == 0
+    assert (one["topic"], one["key"], two["payload"]) == (f"back.{TOPIC}", "é k", "00ff")
+    assert {"a b": "ü", "source-id": first}.items() <= one["headers"].items()
+    assert project.count("message WHERE payload::text = '[1e400]'") == 2
+    assert "Traceback" not in host.log and sender.is_empty()
+
+
+def test_a_missing_queue_is_waited_for_and_no_secret_is_logged(sources, queue):
+    queue.name += "-later"
+    sources.start(queue.source())
+    sources.wait_until(lambda: "NOT_FOUND" in sources.caplog.text)
+    for expected in (1, 2):
+        queue.prepare()
+        queue.send(b"1")
+        sources.stored(expected)
+        with queue.channel() as channel:
+            channel.queue_delete(queue.name)
+    sources.wait_until(lambda: "is gone" in sources.caplog.text)
+    assert PASSWORD not in sources.caplog.text and URL_PASSWORD not in sources.caplog.text
+
+
+@pytest.mark.parametrize("sender", ["moto", "kafka"], indirect=True)
+def test_a_source_carries_on_after_its_broker_was_down(sources, sender):
+    sender.stop()
+    try:
+        sources.start(sender.source())
+        sources.wait_for_event("source.lost")
+    finally:
+        sender.start()
+    sender.send(b"1", b"plain text")
+    assert sources.stored(2, "topic, payload, payload_bytes") == [
+        ("in", 1, None),
+        ("in", None, b"plain text"),
+    ]
+
+
+def test_a_standby_takes_over_in_order(sources, queue):
+    [first] = sources.checked(queue.source(prefetch=3)).sources
+    with sources.reading(first):
+        queue.send(b"-1")
+        sources.stored(1)
+        sources.start(queue.source(prefetch=3))
+        queue.send(*numbers(200))
+        with queue.channel() as channel:
+            assert channel.queue_declare(queue.name, passive=True).method.consumer_count == 1
+    queue.send(b"200")
+    assert sources.stored(202) == list(range(-1, 201))
+
+
+def test_fetching_stops_at_max_backlog_and_only_its_own_routes_count(sources, queue, db, monkeypatch):
+    monkeypatch.setattr(reader, "HAND_BACK_AFTER", 0)
+    routes = [{"name": n, "topics": [n], "ordered": True, "dead_holds_key": True} for n in ("in", "other")]
+    db.execute("SELECT relay.register(%s::jsonb)", [json.dumps(routes)])
+    db.execute("INSERT INTO relay.outbox (topic, payload) SELECT 'other', '-1' FROM generate_series(1, 50)")
+    while len(take_in(db)) < 50:
+        pass
+    queue.send(*numbers(15))
+    sources.start(queue.source(max_backlog=10))
+    sources.wait_for_event("source.held_back")
+    assert take_in(db)[50:] == list(range(10))
+    assert db.execute("SELECT relay.backlog('{in}', 100)").fetchone() == (10,)
+    with queue.channel() as channel:  # what it had prefetched is there for other consumers
+        sources.wait_until(lambda: channel.queue_declare(queue.name, passive=True).method.message_count == 5)
+    db.execute("DELETE FROM relay.run")
+    assert sources.stored(5) == list(range(10, 15))
+
+
+def test_the_same_id_is_a_duplicate_only_within_one_source(sources, rabbitmq, db):
+    for name, options in {"a": {}, "b": {}, "c": {"dedupe": False}}.items():
+        queue = RabbitMQ(rabbitmq)
+        queue.send(*[json.dumps(name).encode()] * 2, message_id="same")
+        queue.send(b'"no id"', b'"no id"', message_id=None)
+        sources.start(queue.source(name, **options))
+    assert len(set(sources.stored(12, "id"))) == 10
+    assert sorted(take_in(db)) == ["a", "b", "c", "c", *["no id"] * 6]
+
+
+def test_odd_amqp_messages_are_mended_or_kept_aside(sources, queue):
+    kind, long = {"kind": "x"}, "k" * 2000
+    odd = {"nul\0": b"\xff", "n": 5, "t": True, "none": None, "deep": {"a": [b"b"]}, "relay-reply-via": "x"}
+    queue.send(b"\xff\0", headers=kind | odd, message_id=b"\xfe")
+    queue.send(b"", headers=kind | {"k": long}, message_id=None)
+    queue.send(b"3", headers=kind | {"big": "x" * 20_000})
+    queue.send(b"4")
+    queue.send(b"[" * 5000 + b"]" * 5000, b'"\\u0000"', headers=kind)
+    sources.start(queue.source(topic="in.{headers.kind}", key="{headers.k}"))
+    rows = sources.stored(4, "key, headers, payload_bytes, payload::text")
+    mended = {"nul%00": "%FF", "n": "5", "t": "true", "none": "", "deep": '{"a":["b"]}', "source-id": "%FE"}
+    assert rows[0] == (None, kind | mended, b"\xff\0", None)
+    assert rows[1] == (sha256(long.encode()).hexdigest(), kind | {"k": long, "source-key": long}, b"", None)
+    assert (len(rows[2][2]), rows[3][3]) == (10_000, '"\\u0000"')
+    [(large, first), (no_topic, second)] = sources.refused("reason, body")
+    assert (first, second) == (b"3", b"4") and "16_kb" in large and "{headers.kind}" in no_topic
+    sources.stop()
+    assert queue.is_empty()
+
+
+def test_an_amqp_header_that_python_cannot_hold_does_not_block_the_queue(sources, queue, monkeypatch):
+    with monkeypatch.context() as patch:  # a sender that writes milliseconds where AMQP has seconds
+        patch.setattr("calendar.timegm", lambda _: 1_800_000_000_000)
+        queue.send(b"1", headers={"at": datetime.now(UTC)})
+    queue.send(b"2")
+    sources.start(queue.source())
+    assert sources.stored(2) == [1, 2]
+
+
+def test_odd_kafka_records_are_mended_and_a_foreign_id_header_drops_nothing(sources, kafka, db):
+    topic = Kafka(kafka)
+    topic.protocol = "classic"
+    topic.send(b"1", None, key=b"\0\1", headers=[("id", b"entity-7"), ("empty", None)])
+    sources.start(topic.source())
+    assert sources.stored(2, "key, headers ->> 'id', headers ->> 'empty'") == [("%00%01", "entity-7", "")] * 2
+    assert take_in(db) == [1, None]
+
+
+def test_a_body_over_the_clients_own_limit_is_still_read(sources, queue, monkeypatch):
+    monkeypatch.setattr("pika.connection.Parameters.DEFAULT_MAX_INBOUND_MESSAGE_BODY_SIZE", 1000)
+    queue.send(b"x" * 2000)
+    sources.start(queue.source())
+    assert sources.stored(1, "length(payload_bytes)") == [2000]
+
+
+@pytest.mark.parametrize("sender", ["moto"], indirect=True)
+def test_an_sqs_message_that_only_looks_like_a_relays_is_kept_aside(sources, sender):
+    sender.send(b"1", **{"relay-id": "a", "relay-headers": "5"})
+    sender.send(b"2", colour="red")
+    sources.start(sender.source())
+    assert sources.stored(1, "payload, key, headers ->> 'colour'") == [(2, "group", "red")]
+    assert sources.refused("body") == [(b"1",)]
