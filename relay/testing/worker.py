@@ -1,0 +1,103 @@
+"""A worker made of the real statements, ledgers and verdicts, which makes one attempt at a time."""
+
+import secrets
+import time
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from pool import Stopping
+from relay.app import App
+from relay.destination import Destination
+from relay.dispatch.feed import Feed
+from relay.errors import RelayError, Unreachable
+from relay.message import Message
+from relay.routes import Route, definitions
+from relay.store.claims import Ask, Claims
+from relay.store.database import Database
+from relay.testing.calling import Caller, new_caller
+
+CLAIM = 1000
+MOST_ROUNDS = 1000
+
+
+@dataclass(frozen=True)
+class Attempt:
+    route: str
+    message: Message
+    error: BaseException | None = None
+
+
+class _WatchedFeed(Feed):
+    def __init__(self, route: Route) -> None:
+        super().__init__(route.name, route.options, 1, Stopping())
+        self.route = route
+        self.errors: dict[Message, BaseException] = {}
+
+    def fail(self, message: Message, error: BaseException) -> None:
+        self.errors[message] = error
+        super().fail(message, error)
+
+    @property
+    def is_unreachable(self) -> bool:
+        return any(isinstance(error, Unreachable) for error in self.errors.values())
+
+
+class SerialWorker:
+    def __init__(self, app: App, send: Collection[str]) -> None:
+        options = app.relay_options
+        self._app = app
+        self._send = send
+        self._database = Database(options.url, options.schema, options.database_timeout)
+        self._claims = Claims(self._database, f"test-{secrets.token_hex(4)}", definitions(app.routes), 3600)
+        self._feeds = [_WatchedFeed(route) for route in app.routes]
+        self._attempts: list[Attempt] = []
+
+    async def run(self) -> list[Attempt]:
+        await self._database.connect()
+        try:
+            await self._claims.join([feed.ledger for feed in self._feeds])
+            for feed in self._feeds:
+                feed.ledger.route = self._claims.route_ids[feed.name]
+            async with new_caller(self._app) as caller:
+                for _ in range(MOST_ROUNDS):
+                    if not await self._round(caller):
+                        return self._attempts
+            raise RelayError(
+                f"Still busy after {MOST_ROUNDS:,} rounds. Does a handler enqueue its own topic?"
+            )
+        finally:
+            await self._leave()
+
+    async def _round(self, caller: Caller) -> bool:
+        [began] = await self._database.one("testing_now")
+        feeds = [feed for feed in self._feeds if not feed.is_unreachable]
+        asks = [Ask(feed.ledger.route, CLAIM, 1) for feed in feeds]
+        got = await self._claims.exchange(asks, CLAIM, self._app.relay_options.dedupe_window)
+        for feed in feeds:
+            if holds := got.holds.get(feed.ledger.route):
+                feed.receive(holds, time.monotonic())
+                await self._deliver(feed, caller)
+        await self._claims.settle([feed.ledger for feed in feeds], progress=True)
+        await self._database.all("testing_park_retries", began)
+        return bool(got.holds or got.taken or got.more)
+
+    async def _deliver(self, feed: _WatchedFeed, caller: Caller) -> None:
+        call = caller.calls[feed.name]
+        is_called = feed.name in self._send or not isinstance(feed.route.target, Destination)
+        while feed.ledger.ready:
+            batch = feed.ledger.take_batch(call.batch or 1, several_of_a_key=call.keeps_order)
+            feed.finish_batch(batch, await caller.call(feed.route, batch) if is_called else None)
+            self._attempts += [Attempt(feed.name, message, feed.errors.get(message)) for message in batch]
+        if trouble := feed.trouble:
+            news = trouble.error, trouble.unreachable, trouble.pause
+            await self._database.all("report_route", feed.ledger.route, *news)
+
+    async def _leave(self) -> None:
+        try:
+            if self._database.connected:
+                await self._database.one("evict", self._claims.worker, None, [], [], "")
+        finally:
+            self._database.close()
+            for route in self._app.routes:
+                if route.name in self._send and isinstance(route.target, Destination):
+                    await route.target.close()
