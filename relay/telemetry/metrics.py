@@ -42,9 +42,7 @@ class Metrics:
         families = [
             _single("database_up", "1 while this host's heartbeats are written.", await self._is_connected()),
             _family("workers", "This host's workers.", "state", dict.fromkeys(_WORKER_STATES, 0) | states),
-            _family(
-                "worker_exits_total", "Workers of this host that have ended.", "cause", self._tally.exits
-            ),
+            _family("worker_exits_total", "This host's ended workers.", "cause", self._tally.exits),
         ]
         if count := self._census.latest:
             families += [*self._of_this_host(count), *_of_the_database(count)]
