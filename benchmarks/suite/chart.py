@@ -25,9 +25,10 @@ def svg(summary: Summary, machine: str) -> str:
             parts += [f'<g transform="translate({MARGIN + column * PANEL} {top})">', *_draw(*panel), "</g>"]
         top += HEAD + ROW * max(len(bars) for *_, bars in pair) + MARGIN
     width, height = 2 * PANEL + MARGIN, top + 28
+    size = f'width="{width}" height="{height}"'
     return "\n".join(
         [
-            f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" width="{width}">',
+            f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" {size}>',
             f"<title>{Relay.name} beside its peers</title><style>{STYLE}</style>",
             f'<rect class="paper" width="{width}" height="{height}" rx="6"/>',
             *parts,

@@ -57,7 +57,8 @@ def install(folder: Path) -> None:
         click.echo(f"Installing the peers into {folder}", err=True)
         if subprocess.call(["bash", DRIVERS / "setup.sh", folder], stdout=sys.stderr):
             raise click.ClickException(
-                "The peers need uv and npm to install. --peers none runs without them."
+                "The peers did not install. They need uv, npm and Python 3.12 or later, which PYTHON may "
+                "name. --peers none runs without them."
             )
 
 
