@@ -13,6 +13,7 @@ from relay.supervision.keeper import Keeper
 
 if TYPE_CHECKING:
     from relay.schedules import Schedule
+    from relay.sources.source import Source
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -28,6 +29,7 @@ class App(Host):
         self.routes: list[Route] = []
         """Built by `check()`."""
         self.schedules: Sequence[Schedule] = ()
+        self.sources: Sequence[Source] = ()
         self.skip_handlers = False
         """For commands that read the settings without the user's app."""
         self._around: list[Around] = []
@@ -88,10 +90,26 @@ class App(Host):
                 self.requires(route.target.function, route.target.given)
         self.instance(RelayOptions, self.relay_options)
         self.schedules = self._build_schedules()
-        self.instance(Routing, Routing(self.routes, self._around, self.schedules))
+        keeper = self._prepare_sources() if self.settings.names("sources") else Keeper
+        self.instance(Routing, Routing(self.routes, self._around, self.schedules, self.sources))
         # Declared last, so that it starts after the user's services and drains before they stop.
-        self.service(per="supervisor")(Keeper)
+        self.service(per="supervisor")(keeper)
         self.service(per="worker", spare=True)(Dispatcher)
+
+    def _prepare_sources(self) -> type[Keeper]:
+        from relay.sources import build_sources
+        from relay.sources.services import KeeperWithSources, Sources
+
+        self.sources = build_sources(self.settings)
+        if not self.sources:
+            return Keeper
+        self.service(per="host")(Sources)
+        if any(source.takes_requests for source in self.sources):
+            from relay.sources.replies import Replies, with_replies
+
+            self.routes = [with_replies(route, self.sources) for route in self.routes]
+            self.service(per="worker", spare=True)(Replies)
+        return KeeperWithSources
 
     def _build_schedules(self) -> Sequence["Schedule"]:
         if not (self._crons or self.settings.names("schedules")):

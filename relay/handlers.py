@@ -32,6 +32,8 @@ class Handler:
     options: Mapping[str, object]
     """As given to the decorator. Settings overrule them."""
     batch: int | None = None
+    wrap: Callable[[Callable[[Any], Any]], Callable[[Any], Any]] | None = None
+    """Goes round the whole call. Only a handler that may have to reply to a request has one."""
 
     def __post_init__(self) -> None:
         name = getattr(self.function, "__name__", self.function)
@@ -54,6 +56,10 @@ class Handler:
 
     def bind(self, scopes: Scopes, around: Sequence[Around]) -> Callable[[Any], Any]:
         """A function of the message alone. One that needs nothing more is returned as it is."""
+        call = self._bind(scopes, around)
+        return self.wrap(call) if self.wrap else call
+
+    def _bind(self, scopes: Scopes, around: Sequence[Around]) -> Callable[[Any], Any]:
         read = None if self.batch else self._payload_reader()
         call = scopes.bind(self._reading(read) if read else self.function, self.given)
         if self.is_async or not around:

@@ -16,6 +16,7 @@ from relay.options import RouteOptions, moment_or_age
 
 if TYPE_CHECKING:
     from relay.schedules import Schedule
+    from relay.sources.source import Source
 
 MOST_ROUTES = 1000
 _NAME = re.compile(r"\w[\w-]{0,99}")
@@ -35,6 +36,7 @@ class Routing:
     routes: list[Route]
     around: list[Around]
     schedules: Sequence["Schedule"] = ()
+    sources: Sequence["Source"] = ()
 
 
 def check_name(name: str, what: str) -> None:
