@@ -15,6 +15,17 @@ def _require(holds: bool, complaint: str) -> None:
         raise ValueError(complaint)
 
 
+def per_second(rate: str) -> float:
+    """From "100/s", "30/m" or "5/10s". A bare number counts seconds."""
+    count, _, period = (part.strip() for part in rate.partition("/"))
+    try:
+        value = float(count) / parse_duration(period if period[:1].isdigit() else f"1{period or 's'}")
+    except (ValueError, ZeroDivisionError):
+        value = 0.0
+    _require(1e-7 <= value <= 1e7, f'rate_limit must be like "100/s" or "5/10m", not {rate!r}')
+    return value
+
+
 def moment_or_age(text: str) -> datetime | float:
     """A time such as 2027-01-03T09:00Z, which is UTC unless it says otherwise, or the seconds in "2h"."""
     try:
@@ -37,6 +48,7 @@ class RelayOptions:
     dedupe_window: Duration = 86_400.0
     database_timeout: Duration = 10.0
     threads: int = 4
+    transactions: int = 4
     notify: bool = True
     until_empty: bool = False
 
@@ -44,6 +56,7 @@ class RelayOptions:
         _require(0 < len(self.schema.encode()) <= 63, "schema must be 1 to 63 bytes long")
         _require(self.schema.isprintable() and "$" not in self.schema, "schema must be printable, with no $")
         _require(self.threads > 0, "threads must be at least 1")
+        _require(self.transactions > 0, "transactions must be at least 1")
         _require(self.database_timeout > 0, "database_timeout must be more than 0")
 
     @property
@@ -69,11 +82,18 @@ class RouteOptions:
     ordered: bool = True
     on_dead: Literal["hold", "skip"] = "hold"
     start_from: str | None = None
+    rate_limit: str | None = None
+    max_in_flight: int | None = None
 
     def __post_init__(self) -> None:
         _require(bool(self.topics) and all(self.topics), 'topics needs a pattern, such as "order.*"')
         _require(self.timeout > 0, "timeout must be more than 0")
         _require(0 < self.concurrency <= MAX_CONCURRENCY, f"concurrency must be 1 to {MAX_CONCURRENCY}")
         _require(self.max_attempts > 0, "max_attempts must be at least 1")
+        _require(
+            self.max_in_flight is None or 0 < self.max_in_flight < 2**31, "max_in_flight must be at least 1"
+        )
+        if self.rate_limit is not None:
+            per_second(self.rate_limit)
         if self.start_from is not None:
             moment_or_age(self.start_from)

@@ -1,7 +1,7 @@
 """Builds routes from settings and from handlers declared in code."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import TYPE_CHECKING
@@ -12,11 +12,13 @@ from pool import Settings, SettingsError
 from relay import destinations
 from relay.destination import Destination
 from relay.handlers import Around, Handler, HandlerOptions
-from relay.options import RouteOptions, moment_or_age
+from relay.options import RouteOptions, moment_or_age, per_second
 
 if TYPE_CHECKING:
     from relay.schedules import Schedule
     from relay.sources.source import Source
+    from relay.store.database import Database
+    from relay.supervision.keeper import Duty
 
 MOST_ROUTES = 1000
 _NAME = re.compile(r"\w[\w-]{0,99}")
@@ -27,6 +29,8 @@ class Route:
     name: str
     options: RouteOptions
     target: Destination | Handler
+    connections: int = 0
+    """To the database, of its own, in each worker."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,13 @@ class Routing:
     around: list[Around]
     schedules: Sequence["Schedule"] = ()
     sources: Sequence["Source"] = ()
+    shared_connections: int = 0
+    """The most that a worker opens for handlers' transactions."""
+    duties: Sequence[Callable[["Database"], "Duty"]] = ()
+
+    @property
+    def worker_connections(self) -> int:
+        return 1 + self.shared_connections + sum(route.connections for route in self.routes)
 
 
 def check_name(name: str, what: str) -> None:
@@ -53,15 +64,21 @@ def pass_over(settings: Settings, path: str) -> None:
 def build_routes(settings: Settings, handlers: Mapping[str, Handler], *, skip_handlers: bool) -> list[Route]:
     """With `skip_handlers`, a table with no `to` is taken for the settings of a handler not loaded."""
     routes = []
-    for name in dict.fromkeys([*handlers, *settings.names("routes", known=handlers)]):
+    names = dict.fromkeys([*handlers, *settings.names("routes", known=handlers)])
+    for name in names:
         check_name(name, "route")
         path = f"routes.{name}"
         if handler := handlers.get(name):
             options = settings.bind(RouteOptions, path, defaults=handler.options)
             if options.to:
                 raise SettingsError(f"{path} has both a handler and `to`. Give one of them another name.")
-            routes.append(Route(name, options, handler.with_options(settings.bind(HandlerOptions, path))))
-        elif to := settings.bind(RouteOptions, path).to:
+            own = settings.bind(HandlerOptions, path, defaults=handler.options)
+            routes.append(Route(name, options, handler.with_options(own)))
+        elif (to := settings.bind(RouteOptions, path).to) and destinations.is_endpoints(to):
+            from relay.endpoints.routes import endpoint_routes
+
+            routes += endpoint_routes(settings, name, names)
+        elif to:
             routes.append(_destination_route(settings, name, to))
         elif skip_handlers:
             pass_over(settings, path)
@@ -97,5 +114,7 @@ def _definition(name: str, options: RouteOptions) -> dict[str, object]:
         "topics": options.topics,
         "ordered": options.ordered,
         "dead_holds_key": options.on_dead == "hold",
+        "rate_limit": options.rate_limit and per_second(options.rate_limit),
+        "max_in_flight": options.max_in_flight,
         "since" if isinstance(start, datetime) else "ago": start,
     }

@@ -8,6 +8,7 @@ from pool import BackgroundService, HostOptions, Scopes, Stopping, Worker
 from relay.destination import Destination
 from relay.dispatch.calls import call_for
 from relay.dispatch.feed import Feed
+from relay.dispatch.pace import Window
 from relay.dispatch.pump import Pump
 from relay.dispatch.runners import Runners, Shift
 from relay.dispatch.tasks import TaskRunners
@@ -19,6 +20,8 @@ from relay.store.database import Database
 
 log = logging.getLogger("relay")
 
+THREAD_WIDENING = 0.04
+"""A thread that computes does not stop this worker claiming, so idle workers are given a head start."""
 LAST_WORDS = 0.4
 """Seconds past the drain's deadline, for cancelled attempts to end and then for destinations to close."""
 
@@ -74,7 +77,8 @@ class Dispatcher(BackgroundService):
         call, slots = call_for(route, self._routing, self._scopes), route.options.concurrency
         if call.on_threads:
             slots = min(slots, self._threads.size * (call.batch or 1))
-        feed = Feed(route.name, route.options, slots, self._shift.stopping)
+        window = Window(call.batch or 1, slots, THREAD_WIDENING if call.on_threads else 0.0)
+        feed = Feed(route.name, route.options, slots, window, self._shift.stopping)
         if call.on_threads:
             return ThreadRunners(feed, call, self._shift, self._threads)
         return TaskRunners(feed, call, self._shift)

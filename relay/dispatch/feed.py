@@ -29,7 +29,9 @@ class Trouble:
 
 
 class Feed:
-    def __init__(self, name: str, options: RouteOptions, slots: int, stopping: Stopping) -> None:
+    def __init__(
+        self, name: str, options: RouteOptions, slots: int, window: pace.Window, stopping: Stopping
+    ) -> None:
         self.name = name
         self.options = options
         self.slots = slots
@@ -40,6 +42,8 @@ class Feed:
         self.trouble: Trouble | None = None
         """What the database has yet to be told."""
         self._stopping = stopping
+        self._window = window
+        self._is_limited = bool(options.rate_limit or options.max_in_flight)
         self._breaker = pace.Breaker()
         self._acknowledged_when_tripped = 0
         self._reached_once = False
@@ -52,10 +56,11 @@ class Feed:
         if not (self.may_have_work or regardless):
             return 0
         with self.lock:
-            free = self.slots - len(self.ledger.flying)
+            free = self._window.free(now, len(self.ledger.flying), holding=bool(self.ledger.holds))
             if self._breaker.probes:
                 return int(free > 0 and now >= self._breaker.probe_at)
-            ahead = pace.ahead(self.pace.rate, horizon, self._message_bytes)
+            # What counts against a limit must start at once.
+            ahead = 0 if self._is_limited else pace.ahead(self.pace.rate, horizon, self._message_bytes)
             if not self.ledger.holds:
                 return pace.wanted(free, 0, ahead, self._message_bytes, 0)
             return pace.wanted(
@@ -65,6 +70,7 @@ class Feed:
     def receive(self, holds: list[Hold], now: float) -> None:
         with self.lock:
             self.ledger.add(holds)
+            self._window.claimed(now)
             self._message_bytes = holds[0].weight
             if self._stopping.is_set() or (self.trouble and self.trouble.pause):
                 self.ledger.hand_back()

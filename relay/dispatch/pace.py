@@ -58,6 +58,29 @@ def suspects_at_once(suspicion: int) -> int:
     return {2: 64, 3: 8}.get(suspicion, 1)
 
 
+class Window:
+    """How many messages may be in flight. It widens only as those in flight prove to be waiting.
+
+    So a worker whose handlers compute leaves the next message to a worker with a core to spare.
+    """
+
+    def __init__(self, narrowest: int, widest: int, delay: float) -> None:
+        self.size = self._narrowest = min(narrowest, widest)
+        self._claimed_at = 0.0
+        self._widest = widest
+        self._delay = delay
+
+    def free(self, now: float, flying: int, *, holding: bool) -> int:
+        if not holding and now > self._claimed_at + 0.1:
+            self.size = self._narrowest
+        elif flying >= self.size and now >= self._claimed_at + self._delay:
+            self.size = min(self.size * (2 if self._delay else 4), self._widest)
+        return max(self.size - flying, 0)
+
+    def claimed(self, now: float) -> None:
+        self._claimed_at = now
+
+
 class Breaker:
     """An unreachable destination's route backs off as a whole, and probes with one message at a time."""
 

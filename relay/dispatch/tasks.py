@@ -109,6 +109,8 @@ class TaskRunners(Runners):
 
     def _end_slice(self) -> None:
         self._slice_end = 0.0
+        if self.feed.may_have_work and self._free_slots and not self.feed.ledger.ready:
+            self._shift.nudge()
         self.staff()
 
     async def _yield_loop(self, now: float) -> bool:

@@ -28,6 +28,7 @@ def fill(text: str, schema: str, **numbers: int) -> str:
         "schema": quoted,
         "schema_text": Literal(quoted).as_string(),
         "outbox": Literal(f"{quoted}.outbox").as_string(),
+        "positions": Literal(f"{quoted}.outbox_position_seq").as_string(),
         "pinned": _PINNED.format(schema=quoted),
         "scanning": _UNPINNED.format(schema=quoted),
     } | {name: str(number) for name, number in numbers.items()}

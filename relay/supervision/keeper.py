@@ -16,6 +16,7 @@ from relay.store.outage import Outage
 from relay.supervision.heartbeats import Heartbeats
 from relay.supervision.retention import Retention
 from relay.supervision.schedules import Schedules
+from relay.supervision.tidying import Tidying
 from relay.supervision.until_empty import UntilEmpty
 from relay.supervision.waker import Waker
 from relay.telemetry.census import Census
@@ -62,7 +63,8 @@ class Keeper(BackgroundService):
         tally, census = Tally(workers), Census(self._database)
         recorder = Recorder(self._database, workers, tally, census)
         self._duties: list[Duty] = [self._heartbeats, waker, census, recorder]
-        self._duties.append(Retention(self._database, options))
+        self._duties += [Retention(self._database, options), Tidying(self._database)]
+        self._duties += [duty(self._database) for duty in routing.duties]
         self._duties.append(Schedules(self._database, routing))  # before UntilEmpty looks
         if options.until_empty:
             self._duties.append(UntilEmpty(self._database, self._heartbeats, lifetime))
@@ -83,7 +85,7 @@ class Keeper(BackgroundService):
             "Relaying to %s with %d workers, on %d database connections and one more after a crash",
             ", ".join(route.name for route in routes) or "no routes",
             self._host.workers,
-            self._host.workers + 1,
+            self._host.workers * self._routing.worker_connections + 1,
             extra={"event": "relay.started"},
         )
 

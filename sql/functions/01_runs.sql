@@ -1,4 +1,4 @@
--- What the other functions do to a single run.
+-- Small pieces that the other functions share.
 
 -- Advisory locks. The prefix keeps clear of applications' own, and the outbox of other schemas'.
 CREATE OR REPLACE FUNCTION {schema}.lock_key(purpose text) RETURNS bigint LANGUAGE sql STABLE
@@ -13,6 +13,33 @@ RETURNS SETOF {schema}.message LANGUAGE sql STABLE AS $$
     UNION ALL
     (SELECT * FROM {schema}.message m
      WHERE $2 < 0 AND m.lane = $2 AND m.seq + 0 BETWEEN $3 AND $4 AND -$1 = ANY(m.routes) ORDER BY m.seq + 0)
+$$;
+
+-- The highest position that a producer has drawn.
+CREATE OR REPLACE FUNCTION {schema}.last_position() RETURNS bigint LANGUAGE sql
+RETURN coalesce(pg_sequence_last_value({positions}), 0);
+
+-- The outbox rows that were not delayed, in order.
+CREATE OR REPLACE FUNCTION {schema}.ready_rows()
+RETURNS TABLE (place tid, "position" bigint, created_at timestamptz, key text) LANGUAGE sql STABLE AS $$
+    SELECT ctid, position, created_at, key FROM {schema}.outbox
+    WHERE (deliver_at IS NULL OR deliver_at <= created_at) AND position >= (SELECT floor FROM {schema}.outbox_floor)
+    ORDER BY position
+$$;
+
+-- A route's runs, without a visit to those that ended before its present epoch.
+CREATE OR REPLACE FUNCTION {schema}.runs_of(route integer, epoch integer) RETURNS SETOF {schema}.run
+LANGUAGE sql STABLE AS $$
+    (SELECT * FROM {schema}.run r WHERE r.route = $1 AND r.epoch = $2 AND r.suspicion < 2 ORDER BY r.due)
+    UNION ALL
+    (SELECT * FROM {schema}.run r WHERE r.route = $1 AND r.suspicion >= 2 AND r.epoch = $2 ORDER BY r.suspicion, r.due)
+$$;
+
+-- When an ordinary worker can next claim from a route; no row if nothing is in sight.
+CREATE OR REPLACE FUNCTION {schema}.next_due(route integer, epoch integer) RETURNS SETOF timestamptz
+LANGUAGE sql STABLE AS $$
+    SELECT due FROM {schema}.run r
+    WHERE r.route = $1 AND r.epoch = $2 AND suspicion < 2 AND due < 'infinity' AND worker IS NULL ORDER BY due LIMIT 1
 $$;
 
 -- Where the next stretch of the log ends that is small enough for one statement. NULL if there is none.
@@ -45,7 +72,8 @@ BEGIN
     IF cardinality(edge) < 2 THEN
         RETURN whole;
     END IF;
-    UPDATE run SET first_seq = edge[2], size = size - n WHERE route = whole.route AND lane = whole.lane;
+    UPDATE run SET first_seq = edge[2], size = size - n
+    WHERE route = whole.route AND lane = whole.lane AND epoch = whole.epoch;
     head.lane := edge[1];
     head.last_seq := edge[1];
     head.size := n;

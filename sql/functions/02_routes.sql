@@ -48,18 +48,20 @@ BEGIN
     PERFORM pg_advisory_xact_lock(lock_key('intake'));
     PERFORM pg_advisory_xact_lock(lock_key('routes'));
     FOR given IN SELECT * FROM jsonb_to_recordset(definitions)
-        AS (name text, topics text[], ordered boolean, dead_holds_key boolean, since timestamptz, ago float8)
+        AS (name text, topics text[], ordered boolean, dead_holds_key boolean, rate_limit float8,
+            max_in_flight integer, since timestamptz, ago float8)
     LOOP
-        UPDATE route SET topics = given.topics, ordered = given.ordered,
-            dead_holds_key = given.dead_holds_key, registered_by = by_worker
-        WHERE name = given.name;
-        CONTINUE WHEN FOUND;
         given.since := coalesce(given.since, now() - make_interval(secs => given.ago));
-        INSERT INTO route (name, topics, ordered, dead_holds_key, registered_by, history_since, history_after)
-        VALUES (given.name, given.topics, given.ordered, given.dead_holds_key, by_worker,
-            given.since, CASE WHEN given.since IS NOT NULL THEN 0 END);
+        INSERT INTO route (name, topics, ordered, dead_holds_key, history_since, history_after)
+        SELECT given.name, '{}', true, true, given.since, CASE WHEN given.since IS NOT NULL THEN 0 END
+        WHERE NOT EXISTS (SELECT FROM route WHERE name = given.name);
+        UPDATE route SET topics = given.topics, ordered = given.ordered, dead_holds_key = given.dead_holds_key,
+            rate_limit = given.rate_limit, max_in_flight = given.max_in_flight, registered_by = by_worker
+        WHERE name = given.name;
     END LOOP;
     PERFORM refresh_routes();
+    -- Whatever was done to the outbox while no host was running, intake looks at all of it once.
+    UPDATE outbox_floor SET floor = DEFAULT, candidate = DEFAULT, candidate_writers = DEFAULT;
 END $$;
 
 -- Does one step of giving new routes the unrouted messages and the history that they asked for.
@@ -101,6 +103,9 @@ BEGIN
         OVERRIDING SYSTEM VALUE
         SELECT ahead + seq, created_at, id, topic, key, headers, payload, payload_bytes FROM adopted;
         UPDATE route SET unrouted_after = upto WHERE id = behind.id;
+    END IF;
+    IF upto IS NOT NULL THEN
+        UPDATE outbox_floor SET floor = ahead;
     END IF;
     RETURN true;
 END $$;

@@ -3,19 +3,18 @@
 
 -- The next rows in the order they were enqueued. A delayed message counts as enqueued when it came due.
 CREATE OR REPLACE FUNCTION {schema}.next_rows(wanted integer, passed tid[], held_keys text[]) RETURNS tid[]
-LANGUAGE plpgsql {pinned} AS $$
+LANGUAGE plpgsql {pinned} SET enable_sort = off AS $$
 DECLARE
     moment timestamptz := clock_timestamp();
 BEGIN
     -- One statement, so that both kinds are read in one snapshot.
     RETURN (
-        WITH open AS NOT MATERIALIZED (
-            SELECT ctid AS place, position, created_at, deliver_at FROM outbox
-            WHERE passed IS NULL OR (ctid <> ALL(passed) AND (key = ANY(held_keys)) IS NOT TRUE)
-        ), ready AS NOT MATERIALIZED (
-            SELECT * FROM open WHERE deliver_at IS NULL OR deliver_at <= created_at ORDER BY position LIMIT wanted
+        WITH ready AS NOT MATERIALIZED (
+            SELECT * FROM ready_rows()
+            WHERE passed IS NULL OR (place <> ALL(passed) AND (key = ANY(held_keys)) IS NOT TRUE) LIMIT wanted
         ), come_due AS (
-            SELECT * FROM open WHERE deliver_at > created_at AND deliver_at <= moment
+            SELECT ctid AS place, position, deliver_at FROM outbox WHERE deliver_at > created_at AND deliver_at <= moment
+                AND (passed IS NULL OR (ctid <> ALL(passed) AND (key = ANY(held_keys)) IS NOT TRUE))
             ORDER BY deliver_at, position LIMIT wanted
         )
         SELECT CASE WHEN NOT EXISTS (SELECT FROM come_due) THEN ARRAY(SELECT place FROM ready) ELSE ARRAY(
@@ -56,6 +55,7 @@ DECLARE
     -- Each topic's routes, as array literals.
     keyless jsonb;
     keyed jsonb;
+    epochs jsonb := (SELECT jsonb_object_agg(id, epoch) FROM route);
     bytes bigint;
 BEGIN
     SELECT jsonb_object_agg(topic, ids::text), jsonb_object_agg(topic, signed_ids::text) INTO keyless, keyed
@@ -81,15 +81,16 @@ BEGIN
         FROM unnest(places) WITH ORDINALITY picked(place, n) JOIN outbox ON outbox.ctid = place
         RETURNING seq, lane, routes, size
     ), owed AS (
-        INSERT INTO run (route, lane, first_seq, last_seq, size, due)
+        INSERT INTO run (route, lane, first_seq, last_seq, size, due, epoch)
         -- The microseconds keep the runs of one intake in the order of their first messages.
         SELECT abs(route), coalesce(key_lane, max(seq)), min(seq), max(seq), count(*),
-            moment - (base + cardinality(places) - min(seq)) * interval '1 microsecond'
+            moment - (base + cardinality(places) - min(seq)) * interval '1 microsecond',
+            (epochs -> abs(route)::text)::integer
         FROM (SELECT unnest(routes) AS route, seq, lane FROM logged) deliveries,
             LATERAL (SELECT CASE WHEN route < 0 THEN lane END AS key_lane) kind
         GROUP BY route, key_lane
         ORDER BY 1, 2 -- whoever waits for runs locks them in this order
-        ON CONFLICT (route, lane) DO UPDATE SET last_seq = excluded.last_seq, size = run.size + excluded.size
+        ON CONFLICT (route, lane, epoch) DO UPDATE SET last_seq = excluded.last_seq, size = run.size + excluded.size
     )
     SELECT coalesce(sum(size), 0) INTO bytes FROM logged;
 

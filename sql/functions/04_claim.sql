@@ -1,10 +1,35 @@
 -- A claim stamps due runs with a worker and a token. No transaction stays open during delivery.
 
+-- How many of `wanted` messages a route's limits let start now. Keeps other claims out until the commit.
+CREATE OR REPLACE FUNCTION {schema}.allowed(its {schema}.route, wanted integer) RETURNS integer
+LANGUAGE plpgsql {pinned} AS $$
+BEGIN
+    IF NOT pg_try_advisory_xact_lock('route'::regclass::oid::integer, its.id) THEN
+        RETURN 0;
+    END IF;
+    RETURN least(
+        wanted,
+        its.max_in_flight - (
+            SELECT coalesce(sum(claimed), 0) FROM route r, LATERAL (
+                SELECT claimed FROM run WHERE route = r.id AND epoch = r.epoch AND counted OFFSET 0
+            ) claims WHERE r.id = its.id),
+        floor(date_part('epoch', clock_timestamp() - unspent_since(its)) * its.rate_limit));
+END $$;
+
+-- Unused allowance is kept for one message and a twentieth of a second, so a quiet spell allows no burst.
+CREATE OR REPLACE FUNCTION {schema}.unspent_since(its {schema}.route) RETURNS timestamptz
+LANGUAGE plpgsql {pinned} AS $$
+BEGIN
+    RETURN greatest(
+        (SELECT least(spent_until, clock_timestamp()) FROM allowance WHERE route = its.id),
+        clock_timestamp() - make_interval(secs => 1 / its.rate_limit + 0.05));
+END $$;
+
 -- Claims up to `wanted` messages of a route, spread over `slots` keys where there are that many.
 -- A spare worker names the `suspicion` of the runs that it wants; for other workers it is NULL.
 CREATE OR REPLACE FUNCTION {schema}.claim_route(
-    me text, stamp bigint, route_id integer, wanted integer, slots integer, suspected integer
-) RETURNS SETOF {schema}.run LANGUAGE plpgsql {pinned} AS $$
+    me text, stamp bigint, its {schema}.route, wanted integer, slots integer, suspected integer
+) RETURNS SETOF {schema}.run LANGUAGE plpgsql {pinned} SET enable_sort = off AS $$
 DECLARE
     moment timestamptz := clock_timestamp();
     candidates refcursor;
@@ -15,15 +40,22 @@ DECLARE
     depth integer := greatest(wanted / slots, 1);
     longer_keys integer := 0;
     head run;
+    limited boolean := its.rate_limit IS NOT NULL OR its.max_in_flight IS NOT NULL;
+    granted integer;
 BEGIN
+    IF limited THEN
+        granted := allowed(its, wanted);
+        wanted := granted;
+        depth := 1;
+    END IF;
     -- A cursor locks one run at a time, and so none that this claim leaves to others.
     IF suspected IS NULL THEN
         OPEN candidates FOR SELECT ctid, lane, size FROM run
-        WHERE route = route_id AND suspicion < 2 AND due <= moment AND worker IS NULL
+        WHERE route = its.id AND epoch = its.epoch AND suspicion < 2 AND due <= moment AND worker IS NULL
         ORDER BY due FOR UPDATE SKIP LOCKED;
     ELSE
         OPEN candidates FOR SELECT ctid, lane, size FROM run
-        WHERE route = route_id AND suspicion >= 2 AND suspicion = suspected AND due <= moment AND worker IS NULL
+        WHERE route = its.id AND suspicion >= 2 AND suspicion = suspected AND due <= moment AND worker IS NULL
         ORDER BY due FOR UPDATE SKIP LOCKED;
     END IF;
 
@@ -36,7 +68,8 @@ BEGIN
                 longer_keys := longer_keys + 1;
             ELSIF its_lane >= 0 AND its_size > wanted THEN
                 head := cut((SELECT run FROM run WHERE ctid = place), wanted);
-                place := (SELECT ctid FROM run WHERE route = route_id AND lane = head.lane);
+                place := (SELECT ctid FROM run WHERE route = its.id AND lane = head.lane AND epoch = head.epoch);
+                its_size := wanted;
             END IF;
         END IF;
         places := places || place;
@@ -47,12 +80,18 @@ BEGIN
         RETURN;
     END IF;
 
-    IF wanted > 0 AND longer_keys > 0 AND suspected IS NULL THEN
+    IF its.rate_limit IS NOT NULL THEN
+        INSERT INTO allowance
+        VALUES (its.id, unspent_since(its) + make_interval(secs => (granted - wanted) / its.rate_limit))
+        ON CONFLICT (route) DO UPDATE SET spent_until = excluded.spent_until;
+    END IF;
+    IF wanted > 0 AND longer_keys > 0 AND suspected IS NULL AND NOT limited THEN
         depth := depth + wanted / longer_keys;
     END IF;
     RETURN QUERY
     WITH stamped AS (
-        UPDATE run SET worker = me, token = stamp, claimed = CASE WHEN lane < 0 THEN least(size, depth) ELSE size END
+        UPDATE run SET worker = me, token = stamp, counted = limited,
+            claimed = CASE WHEN lane < 0 THEN least(size, depth) ELSE size END
         WHERE ctid = ANY(places) RETURNING *
     )
     SELECT * FROM stamped ORDER BY due;
@@ -61,7 +100,9 @@ END $$;
 -- NULL when the worker has been evicted or has reconnected since it sent this.
 CREATE OR REPLACE FUNCTION {schema}.claim(
     me text, my_session bigint, stamp bigint, route_ids integer[], wants integer[], slots integer[], suspected integer
-) RETURNS {schema}.run[] LANGUAGE plpgsql {pinned} AS $$
+) RETURNS {schema}.run[] LANGUAGE plpgsql {pinned} SET enable_sort = off AS $$
+DECLARE
+    moment timestamptz := clock_timestamp();
 BEGIN
     IF current_setting('transaction_read_only')::boolean THEN
         RAISE read_only_sql_transaction USING MESSAGE = 'the database is read-only';
@@ -75,8 +116,10 @@ BEGIN
     END IF;
     RETURN ARRAY(
         SELECT got FROM unnest(route_ids, wants, slots) asked(route_id, wanted, its_slots),
-            LATERAL (SELECT asked.route_id FROM route WHERE id = asked.route_id AND NOT paused OFFSET 0) open,
-            claim_route(me, stamp, open.route_id, wanted, its_slots, suspected) got);
+            LATERAL (
+                SELECT route AS its FROM route WHERE id = asked.route_id AND NOT paused
+                    AND (suspected IS NOT NULL OR (SELECT * FROM next_due(id, epoch)) <= moment) OFFSET 0
+            ) open, claim_route(me, stamp, its, wanted, its_slots, suspected) got);
 END $$;
 
 -- The claimed runs and their messages, column by column. Messages past the byte budget are left unread.

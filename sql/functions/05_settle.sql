@@ -6,7 +6,7 @@
 -- run's new first message.
 --
 -- A run that does not carry the token named for it is left alone, and a kept run gets `stamp` as its
--- new token, so a repeated or stale settle does nothing. Returns whether any run has more to deliver.
+-- new token, so a repeated or stale settle does nothing. Returns whether more may now be claimed.
 CREATE OR REPLACE FUNCTION {schema}.settle(
     me text, stamp bigint, route_ids integer[], lanes bigint[], tokens bigint[],
     throughs bigint[], dones integer[], kepts integer[], outcomes json
@@ -18,17 +18,23 @@ DECLARE
     unfinished tid[];
     unfinished_nths bigint[];
     owned bigint[];
+    their_epochs integer[];
+    any_counted boolean;
+    -- Epochs only rise, so these stay true as lower bounds.
+    epochs jsonb := (SELECT jsonb_object_agg(id, epoch) FROM route);
+    epoch_by_nth jsonb;
     its_run run;
 BEGIN
     SELECT array_agg(place) FILTER (WHERE through >= last_seq), array_agg(place) FILTER (WHERE through < last_seq),
-        array_agg(nth) FILTER (WHERE through < last_seq), array_agg(nth)
-    INTO finished, unfinished, unfinished_nths, owned
+        array_agg(nth) FILTER (WHERE through < last_seq), array_agg(nth), array_agg(epoch), bool_or(counted)
+    INTO finished, unfinished, unfinished_nths, owned, their_epochs, any_counted
     FROM (
         SELECT * FROM unnest(route_ids, lanes, tokens, throughs) WITH ORDINALITY s(route, lane, token, through, nth)
         ORDER BY route, lane -- whoever waits for runs locks them in this order
     ) s, LATERAL (
-        SELECT ctid AS place, last_seq FROM run
-        WHERE route = s.route AND lane = s.lane AND worker = me AND token = s.token FOR UPDATE
+        SELECT ctid AS place, last_seq, epoch, counted FROM run
+        WHERE route = s.route AND lane = s.lane AND epoch >= (epochs -> s.route::text)::integer
+            AND worker = me AND token = s.token FOR UPDATE
     ) mine;
 
     -- A later statement, to see the messages of any intake that the locks waited for.
@@ -40,6 +46,7 @@ BEGIN
                 ), last_seq + 1),
                 size = greatest(size - dones[nth], 1),
                 claimed = kepts[nth],
+                counted = counted AND kepts[nth] > 0,
                 worker = CASE WHEN kepts[nth] > 0 THEN me END,
                 token = CASE WHEN kepts[nth] > 0 THEN stamp END,
                 -- A key that has had its turn goes to the back of the line.
@@ -56,26 +63,29 @@ BEGIN
 
     DELETE FROM run WHERE ctid = ANY(finished);
     IF outcomes IS NULL THEN
-        RETURN unfinished IS NOT NULL;
+        RETURN unfinished IS NOT NULL OR any_counted;
     END IF;
 
+    epoch_by_nth := (SELECT jsonb_object_agg(nth, epoch) FROM unnest(owned, their_epochs) s(nth, epoch));
     FOR its_run IN
         WITH told AS (
             SELECT *, row_number() OVER (ORDER BY seq DESC) AS later,
                 route_ids[nth] AS route, CASE WHEN lanes[nth] < 0 THEN lanes[nth] ELSE seq END AS lane
             FROM json_to_recordset(outcomes) AS (
                 nth integer, seq bigint, running boolean, dead boolean, delay float8,
-                attempts integer, crashes smallint, suspicion smallint, error text)
-            WHERE nth IN (SELECT unnest(owned))
+                attempts integer, crashes smallint, suspicion smallint, error text),
+                LATERAL (SELECT (epoch_by_nth -> nth::text)::integer AS epoch) parent
+            WHERE epoch IS NOT NULL
         ), stored AS (
-            INSERT INTO run (route, lane, first_seq, last_seq, size, due, worker, token, claimed,
+            INSERT INTO run (route, lane, epoch, first_seq, last_seq, size, due, worker, token, claimed, counted,
                 attempts, crashes, suspicion, error)
-            SELECT route, lane, seq, seq, 1,
+            SELECT route, lane, epoch, seq, seq, 1,
                 CASE WHEN dead THEN 'infinity' ELSE moment + make_interval(secs => delay) - later * tick END,
                 CASE WHEN running THEN me END, CASE WHEN running THEN stamp END, running::integer,
+                running AND any_counted,
                 attempts, crashes, suspicion, error
             FROM told
-            ON CONFLICT (route, lane) DO UPDATE SET due = excluded.due, attempts = excluded.attempts,
+            ON CONFLICT (route, lane, epoch) DO UPDATE SET due = excluded.due, attempts = excluded.attempts,
                 crashes = excluded.crashes, suspicion = excluded.suspicion, error = coalesce(excluded.error, run.error)
             RETURNING *
         )

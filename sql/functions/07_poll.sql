@@ -4,23 +4,27 @@
 -- `logged` grows with traffic.
 CREATE OR REPLACE FUNCTION {schema}.poll(
     route_ids integer[], OUT due_in float8, OUT suspects boolean, OUT logged bigint
-) LANGUAGE plpgsql {pinned} AS $$
+) LANGUAGE plpgsql {pinned} SET enable_sort = off AS $$
 DECLARE
     moment timestamptz := clock_timestamp();
-    next_due timestamptz;
+    soonest timestamptz;
 BEGIN
     SELECT least(
-        (SELECT moment FROM outbox WHERE deliver_at IS NULL OR deliver_at <= created_at ORDER BY position LIMIT 1),
+        (SELECT moment FROM ready_rows() LIMIT 1),
         (SELECT deliver_at FROM outbox WHERE deliver_at > created_at ORDER BY deliver_at LIMIT 1),
         min(moment) FILTER (WHERE unrouted_after IS NOT NULL OR history_after IS NOT NULL),
-        min((SELECT due FROM run WHERE route = r.id AND suspicion < 2 AND due < 'infinity' AND worker IS NULL
-             ORDER BY due LIMIT 1)) FILTER (WHERE served)
+        min((
+            SELECT greatest(due, CASE WHEN r.rate_limit IS NOT NULL
+                THEN unspent_since(r) + make_interval(secs => 1 / r.rate_limit) END)
+            FROM next_due(r.id, r.epoch) due
+        )) FILTER (WHERE served)
     ), coalesce(bool_or(served AND EXISTS (
-        SELECT FROM run WHERE route = r.id AND suspicion >= 2 AND due <= moment AND worker IS NULL OFFSET 0)), false)
-    INTO next_due, suspects
+        SELECT FROM run WHERE route = r.id AND suspicion >= 2 AND due <= moment AND worker IS NULL
+        ORDER BY suspicion OFFSET 0)), false)
+    INTO soonest, suspects
     FROM route r, LATERAL (SELECT r.id = ANY(route_ids) AND NOT paused AS served) s;
-    IF next_due IS NOT NULL THEN
-        due_in := greatest(date_part('epoch', next_due - moment), 0);
+    IF soonest IS NOT NULL THEN
+        due_in := greatest(date_part('epoch', soonest - moment), 0);
     END IF;
     logged := coalesce(pg_sequence_last_value('last_seq'), 0);
 END $$;
@@ -28,22 +32,21 @@ END $$;
 -- What `--until-empty` waits for: whether anything is left to take in, and which routes still owe something.
 CREATE OR REPLACE FUNCTION {schema}.unfinished(
     route_ids integer[], OUT intake boolean, OUT reachable text[], OUT unreachable text[]
-) LANGUAGE plpgsql {pinned} AS $$
+) LANGUAGE plpgsql {pinned} SET enable_sort = off AS $$
 BEGIN
-    SELECT EXISTS (SELECT FROM outbox WHERE deliver_at IS NULL OR deliver_at <= created_at)
-        OR EXISTS (SELECT FROM outbox WHERE deliver_at > created_at AND deliver_at <= now())
+    SELECT EXISTS (SELECT FROM ready_rows())
+        OR EXISTS (SELECT FROM outbox WHERE deliver_at > created_at AND deliver_at <= now() ORDER BY deliver_at OFFSET 0)
         OR EXISTS (SELECT FROM route WHERE unrouted_after IS NOT NULL OR history_after IS NOT NULL),
         coalesce(array_agg(name) FILTER (WHERE unreachable_since IS NULL), '{}'),
         coalesce(array_agg(name) FILTER (WHERE unreachable_since IS NOT NULL), '{}')
     INTO intake, reachable, unreachable
-    FROM route r WHERE id = ANY(route_ids) AND NOT paused AND (
-        EXISTS (SELECT FROM run WHERE route = r.id AND suspicion < 2 AND due < 'infinity' OFFSET 0)
-        OR EXISTS (SELECT FROM run WHERE route = r.id AND suspicion >= 2 AND due < 'infinity' OFFSET 0));
+    FROM route r WHERE id = ANY(route_ids) AND NOT paused
+        AND EXISTS (SELECT FROM runs_of(r.id, r.epoch) WHERE due < 'infinity' OFFSET 0);
 END $$;
 
 -- The lowest suspicion among the due runs that only a spare worker takes, and a route that has one.
 CREATE OR REPLACE FUNCTION {schema}.next_suspects(route_ids integer[], OUT route_id integer, OUT level integer)
-LANGUAGE plpgsql {pinned} AS $$
+LANGUAGE plpgsql {pinned} SET enable_sort = off AS $$
 BEGIN
     SELECT r.id, s.suspicion INTO route_id, level FROM route r, LATERAL (
         SELECT suspicion, due FROM run

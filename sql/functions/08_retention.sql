@@ -7,7 +7,7 @@ DECLARE
     deleted bigint;
 BEGIN
     -- While there are few runs, one look at them all spares most messages a look-up each.
-    WITH sample AS (SELECT lane, first_seq, last_seq FROM run LIMIT 20000),
+    WITH sample AS (SELECT lane, first_seq, last_seq FROM route r, runs_of(r.id, r.epoch) LIMIT 20000),
     pins AS (SELECT * FROM sample WHERE first_seq <= upto AND last_seq > after_seq)
     DELETE FROM message m
     WHERE seq > after_seq AND seq <= upto AND routes <> '{}' AND CASE
@@ -33,6 +33,7 @@ DECLARE
     oldest message;
     upto bigint;
     again_upto bigint;
+    empty_upto bigint;
     more boolean := false;
 BEGIN
     IF NOT pg_try_advisory_xact_lock(lock_key('prune'))
@@ -42,6 +43,12 @@ BEGIN
     SELECT * INTO reached FROM sweep;
 
     -- What was owed when the first pass came by is visited in a cycle.
+    IF reached.reswept_seq <= reached.empty_seq THEN
+        empty_upto := coalesce(
+            (SELECT min(seq) - 1 FROM message WHERE seq > reached.empty_seq AND seq <= reached.swept_seq),
+            reached.swept_seq);
+        reached.reswept_seq := empty_upto;
+    END IF;
     again_upto := stretch_end(reached.reswept_seq, reached.swept_seq, step);
     IF again_upto IS NOT NULL THEN
         more := delete_delivered(reached.reswept_seq, again_upto) > 0;
@@ -56,8 +63,9 @@ BEGIN
         PERFORM delete_delivered(reached.swept_seq, upto);
         more := true;
     END IF;
-    UPDATE sweep SET swept_seq = coalesce(upto, swept_seq), reswept_seq = coalesce(again_upto, 0)
-    WHERE upto IS NOT NULL OR reswept_seq <> coalesce(again_upto, 0);
+    UPDATE sweep SET swept_seq = coalesce(upto, swept_seq), reswept_seq = coalesce(again_upto, 0),
+        empty_seq = coalesce(empty_upto, empty_seq)
+    WHERE upto IS NOT NULL OR reswept_seq <> coalesce(again_upto, 0) OR empty_seq <> empty_upto;
 
     DELETE FROM dedupe WHERE ctid = ANY(ARRAY(
         SELECT ctid FROM dedupe WHERE taken_at < now() - make_interval(secs => least(dedupe_seconds, 1e10))

@@ -44,6 +44,9 @@ SELECT * FROM {schema}.unfinished($1::integer[]);
 -- name: prune
 SELECT {schema}.prune($1, $2, $3, $4);
 
+-- name: tidy
+SELECT {schema}.tidy($1);
+
 -- name: outbox_oid
 SELECT {outbox}::regclass::oid::bigint;
 

@@ -39,6 +39,25 @@ CREATE INDEX outbox_delayed_dedupe_key ON {schema}.outbox (dedupe_key)
 -- Without a key, a publication FOR ALL TABLES would forbid deletes.
 ALTER TABLE {schema}.outbox REPLICA IDENTITY FULL;
 
+-- No row that is ready, or could yet be committed, has a position below the floor. See 10_tidy.sql.
+CREATE TABLE {schema}.outbox_floor (
+    only_row          boolean PRIMARY KEY DEFAULT true CHECK (only_row),
+    floor             bigint NOT NULL DEFAULT -(1::bigint << 62),
+    candidate         bigint NOT NULL DEFAULT 0, -- the next floor, once these transactions have ended
+    candidate_writers text[] NOT NULL DEFAULT '{}'
+);
+INSERT INTO {schema}.outbox_floor DEFAULT VALUES;
+
+-- A delayed message that is changed to go at once comes due now. Its old position may be below the floor.
+CREATE FUNCTION {schema}.come_due_now() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    NEW.deliver_at := greatest(pg_catalog.clock_timestamp(), NEW.created_at + interval '1 microsecond');
+    RETURN NEW;
+END $$;
+CREATE TRIGGER come_due_now BEFORE UPDATE ON {schema}.outbox FOR EACH ROW
+    WHEN (OLD.deliver_at > OLD.created_at AND (NEW.deliver_at > NEW.created_at) IS NOT TRUE)
+    EXECUTE FUNCTION {schema}.come_due_now();
+
 -- The log. A payload is stored once, however many routes want it.
 CREATE TABLE {schema}.message (
     seq           bigint PRIMARY KEY,
@@ -68,7 +87,8 @@ CREATE SEQUENCE {schema}.log_bytes MINVALUE 0;
 CREATE TABLE {schema}.sweep (
     only_row     boolean PRIMARY KEY DEFAULT true CHECK (only_row),
     swept_seq    bigint NOT NULL DEFAULT 0,
-    reswept_seq  bigint NOT NULL DEFAULT 0
+    reswept_seq  bigint NOT NULL DEFAULT 0,
+    empty_seq    bigint NOT NULL DEFAULT 0 -- nothing is left up to here
 );
 INSERT INTO {schema}.sweep DEFAULT VALUES;
 
@@ -89,7 +109,11 @@ CREATE TABLE {schema}.route (
     regexes           text[] NOT NULL DEFAULT '{}',
     ordered           boolean NOT NULL,
     dead_holds_key    boolean NOT NULL,
+    rate_limit        float8, -- messages a second, over all hosts
+    max_in_flight     integer, -- over all hosts
     paused            boolean NOT NULL DEFAULT false,
+    epoch             integer NOT NULL DEFAULT 0, -- that of all its runs; see 10_tidy.sql
+    epoch_seq         bigint NOT NULL DEFAULT 0, -- where the log stood when it began
     -- While set, the route has yet to be given the unrouted messages, or the history, after this seq.
     unrouted_after    bigint,
     history_after     bigint,
@@ -98,6 +122,12 @@ CREATE TABLE {schema}.route (
     last_error_at     timestamptz,
     unreachable_since timestamptz
 );
+
+-- A route's rate limit has been used up until this time.
+CREATE TABLE {schema}.allowance (
+    route       integer PRIMARY KEY REFERENCES {schema}.route ON DELETE CASCADE,
+    spent_until timestamptz NOT NULL
+) WITH (fillfactor = 10);
 
 -- A run is a stretch of the log that one route still owes. A negative lane holds one key's
 -- messages; any other run holds a range of messages in no order, and its lane is its last seq.
@@ -109,21 +139,24 @@ CREATE TABLE {schema}.run (
     due       timestamptz NOT NULL, -- infinity while a dead letter holds the key
     token     bigint,
     route     integer NOT NULL,
+    epoch     integer NOT NULL DEFAULT 0,
     claimed   integer NOT NULL DEFAULT 0, -- how many of them the worker has
     -- The next four belong to the first message.
     attempts  integer NOT NULL DEFAULT 0,
     crashes   smallint NOT NULL DEFAULT 0, -- workers that died with only this in flight
     suspicion smallint NOT NULL DEFAULT 0, -- workers that died with this in flight
+    counted   boolean NOT NULL DEFAULT false, -- claimed under a route's limit
     error     text,
     worker    text COLLATE "C",
-    PRIMARY KEY (route, lane)
+    PRIMARY KEY (route, lane, epoch)
 ) WITH (
     -- Room in each page, and no index on the worker, let a claim update a row without touching an index.
     fillfactor = 45,
     autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 5000, vacuum_truncate = off
 );
-CREATE INDEX run_due ON {schema}.run (route, due) WHERE suspicion < 2;
+CREATE INDEX run_due ON {schema}.run (route, epoch, due) WHERE suspicion < 2;
 CREATE INDEX run_suspect ON {schema}.run (route, suspicion, due) WHERE suspicion >= 2;
+CREATE INDEX run_counted ON {schema}.run (route, epoch) WHERE counted;
 
 -- A whole copy, so that retention need not keep the log's.
 CREATE TABLE {schema}.dead_letter (

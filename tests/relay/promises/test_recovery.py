@@ -37,7 +37,8 @@ def test_a_message_that_kills_its_worker_ends_as_a_dead_letter_alone(project, db
         note(message)
     """)
     db.execute(
-        f"INSERT INTO relay.outbox (topic, key, payload) SELECT 't', {key}, to_json(n) FROM generate_series(0, 49) n"
+        f"INSERT INTO relay.outbox (topic, key, payload)"
+        f" SELECT 't', {key}, to_json(n) FROM generate_series(0, 49) n"
     )
     project.drain(workers=2)
     assert db.execute("SELECT payload, attempts FROM relay.dead_letter").fetchall() == [(17, 3)]
@@ -147,7 +148,8 @@ def test_a_jump_of_the_databases_clock_frees_no_claim(project, db):
     project.wait_for_notes(1)
     for _ in range(3):  # to the watchers, every beat suddenly looks an hour old
         db.execute(
-            "UPDATE relay.heartbeat SET beat_at = beat_at - interval '1h', expires_at = expires_at - interval '1h'"
+            "UPDATE relay.heartbeat SET beat_at = beat_at - interval '1h',"
+            " expires_at = expires_at - interval '1h'"
         )
         project.wait_until(lambda: project.count("heartbeat WHERE expires_at > now()") == 2)
     assert len(project.notes()) == 1

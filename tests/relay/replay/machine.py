@@ -14,6 +14,7 @@ from tests.relay.replay.workers import Link, SteppedWorker, definitions
 
 OPTIONS = RouteOptions(max_attempts=3, backoff=0)
 ERRORS = {"error": ValueError(), "later": Retry(after="1h"), "reject": Reject(), "unreachable": Unreachable()}
+STORED = "run", "dead_letter"
 TABLES = "relay.outbox, relay.message, relay.run, relay.heartbeat, relay.route"
 
 producers = workers = st.integers(0, 1)
@@ -39,6 +40,7 @@ class Relay(RuleBasedStateMachine):
         for producer in self.rig.producers:
             producer.rollback()
         self.db.execute(f"TRUNCATE {TABLES} RESTART IDENTITY CASCADE")
+        self.db.execute("DELETE FROM relay.outbox_floor; INSERT INTO relay.outbox_floor DEFAULT VALUES")
         self.model = Model()
         self.model.routes["first"] = RouteModel(["a"], holds=True)
         self.transactions = [[], []]
@@ -64,6 +66,11 @@ class Relay(RuleBasedStateMachine):
             worker.claims.joined = False
         worker.link.fault = None
         self.notice_dead_letters()
+
+    def stored(self):
+        return [
+            self.db.execute(f"SELECT t::text FROM relay.{name} t ORDER BY 1").fetchall() for name in STORED
+        ]
 
     def notice_dead_letters(self):
         self.dead = self.db.execute(
@@ -153,7 +160,11 @@ class Relay(RuleBasedStateMachine):
         for ledger in worker.ledgers.values() if hand_back else ():
             ledger.hand_back()
         is_whole = progress and not fault and not worker.claims.unsent and not worker.lapsed
+        before = self.stored() if worker.lapsed or worker.link.was_applied(worker.claims.unsent) else None
         self.attempt(worker, fault, worker.settle(progress))
+        assert before is None or before == self.stored(), (
+            "Promise 5: a stale or repeated settle changed something"
+        )
         if is_whole:
             self.model.recorded |= worker.finished - self.model.may_repeat
             worker.finished = set()
@@ -166,6 +177,8 @@ class Relay(RuleBasedStateMachine):
             if self.workers[who].flying():
                 self.finish(who, 0, result, go_on=True)
         self.settle(who, progress=True, hand_back=hand_back, fault=fault)
+        if fault == "lost" and hand_back:
+            self.settle(who, progress=True, hand_back=False, fault=None)
 
     @rule(who=workers, fault=faults)
     def reconnect(self, who, fault):
@@ -262,6 +275,10 @@ class Relay(RuleBasedStateMachine):
         self.db.execute("UPDATE relay.run SET due = now() WHERE due > now() AND isfinite(due)")
         for _ in range(2):
             self.run(self.database.one("prune", 0, 0, 0, 100))
+
+    @rule()
+    def tidy(self):
+        self.run(self.database.one("tidy", 0))
 
     # Promises
 

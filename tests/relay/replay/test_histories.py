@@ -1,4 +1,4 @@
-"""A failure here prints its shrunk history as Python that replays it. RELAY_TEST_HISTORIES searches longer."""
+"""A failure here prints its shrunk history as Python that replays it. RELAY_TEST_HISTORIES sets how many."""
 
 import asyncio
 import os
@@ -42,8 +42,8 @@ def test_promises_one_to_five_hold_through_any_history(machine):
 PLANTED = {
     "fence": ("AND worker = me AND token = s.token FOR UPDATE", "FOR UPDATE"),
     "order": (
-        "deliver_at <= created_at ORDER BY position LIMIT wanted",
-        "deliver_at <= created_at ORDER BY position DESC LIMIT wanted",
+        "SELECT base + n, hashtextextended",
+        "SELECT base + cardinality(places) + 1 - n, hashtextextended",
     ),
     "reaper": ("PERFORM release(who, '{}');", "NULL;"),
 }

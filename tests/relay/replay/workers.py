@@ -14,6 +14,10 @@ class Link:
         self.database = database
         self.late_calls = late_calls
         self.fault = None
+        self._applied = None
+
+    def was_applied(self, settlement):
+        return settlement is not None and settlement.token == self._applied
 
     async def one(self, *call):
         fault, self.fault = self.fault, None
@@ -21,6 +25,7 @@ class Link:
             self.late_calls.append(call)
         else:
             row = await self.database.one(*call)
+            self._applied = call[2] if call[0] == "settle" else self._applied
         if fault:
             raise Unavailable(fault)
         return row

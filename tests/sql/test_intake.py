@@ -1,0 +1,155 @@
+"""Intake's rules, on the SQL alone."""
+
+import json
+from fnmatch import fnmatchcase
+
+import psycopg
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+
+@pytest.fixture
+def db(db):
+    route = {"name": "all", "topics": ["*"], "ordered": True, "dead_holds_key": True}
+    db.execute("SELECT relay.register(%s)", [json.dumps([route])])
+    return db
+
+
+@pytest.fixture
+def other(database_url):
+    with psycopg.connect(database_url) as connection:
+        yield connection
+
+
+def put(conn, *rows, **columns):
+    for key, payload in rows:
+        names, values = "".join(f", {name}" for name in columns), "".join(f", {v}" for v in columns.values())
+        conn.execute(
+            f"INSERT INTO relay.outbox (topic, key, payload{names}) VALUES ('t', %s, %s{values})",
+            [key, json.dumps(payload)],
+        )
+
+
+def take_in(db, size=100):
+    """The whole log, once intake finds no more."""
+    while db.execute("SELECT taken > 0 OR more FROM relay.intake(%s, 3600)", [size]).fetchone()[0]:
+        pass
+    return [payload for (payload,) in db.execute("SELECT payload FROM relay.message ORDER BY seq")]
+
+
+def tidy(db):
+    for _ in range(3):
+        db.execute("SELECT relay.tidy(0)")
+    return db.execute("SELECT floor FROM relay.outbox_floor").fetchone()[0]
+
+
+@pytest.mark.parametrize("size", [2, 100])
+def test_a_skipped_row_holds_back_the_later_rows_of_its_key_and_no_others(db, other, size):
+    put(db, ("k", "k1"), ("k", "k2"), (None, "locked"), *[("k", "k3")] * 5, ("j", "j1"), (None, "keyless"))
+    other.execute("""SELECT FROM relay.outbox WHERE payload::text IN ('"k2"', '"locked"') FOR UPDATE""")
+    assert take_in(db, size) == ["k1", "j1", "keyless"]
+    other.rollback()
+    assert take_in(db, size)[3:] == ["k2", "locked", *["k3"] * 5]
+
+
+@pytest.mark.parametrize("size", [1, 100])
+def test_a_delayed_message_takes_its_place_at_the_moment_it_came_due(db, size):
+    def ago(minutes):
+        return f"now() - interval '{minutes} minutes'"
+
+    put(db, ("k", "due second"), created_at=ago(10), deliver_at=ago(4))
+    put(db, ("k", "due first"), created_at=ago(10), deliver_at=ago(5))
+    put(db, ("k", "before both"), created_at=ago(9))
+    put(db, ("k", "after both"), created_at=ago(3))
+    put(db, ("k", "never delayed"), deliver_at=ago(60))
+    assert take_in(db, size) == ["before both", "due first", "due second", "after both", "never delayed"]
+
+
+def test_a_dedupe_key_drops_repeats_within_its_window(db):
+    put(db, (None, 1), (None, 2), dedupe_key="'a'")
+    put(db, (None, 3), dedupe_key="'b'")
+    assert take_in(db) == [1, 3]
+    db.execute("UPDATE relay.dedupe SET taken_at = now() - interval '2 hours' WHERE key = 'b'")
+    put(db, (None, 4), dedupe_key="'a'")
+    put(db, (None, 5), dedupe_key="'b'")
+    assert take_in(db) == [1, 3, 5]
+
+
+def test_rows_with_the_same_id_cannot_fail_an_intake(db):
+    put(db, (None, 1), (None, 2), id="'00000000-0000-0000-0000-000000000001'")
+    assert take_in(db) == [1, 2]
+
+
+def test_one_intake_moves_a_bounded_number_of_bytes(db):
+    db.execute("ALTER TABLE relay.outbox ALTER payload SET STORAGE EXTERNAL")
+    put(db, *[("k", "x" * 3_000_000)] * 4)
+    take_in_once = "SELECT taken, more FROM relay.intake(100, 0)"
+    assert [db.execute(take_in_once).fetchone() for _ in range(3)][1:] == [(2, True), (2, False)]
+
+
+def test_the_floor_rises_but_never_past_a_transaction_that_is_still_open(db, other):
+    put(db, ("k", "first"))
+    put(other, ("k", "late"))
+    put(db, *[("j", "others")] * 5)
+    take_in(db)
+    assert tidy(db) <= 2
+    other.commit()
+    assert tidy(db) == 2
+    put(db, ("k", "last"))
+    assert take_in(db)[-2:] == ["late", "last"]
+    assert tidy(db) == 9
+
+
+def test_a_delayed_message_below_the_floor_can_be_sent_at_once(db):
+    put(db, ("k", "delayed"), deliver_at="now() + interval '1 day'")
+    put(db, ("k", "prompt"))
+    take_in(db)
+    assert tidy(db) == 3
+    db.execute("UPDATE relay.outbox SET deliver_at = NULL")
+    assert take_in(db) == ["prompt", "delayed"]
+
+
+def test_the_floor_drops_when_the_outbox_is_numbered_afresh(db):
+    put(db, *[(None, 0)] * 5)
+    take_in(db)
+    tidy(db)
+    db.execute("TRUNCATE relay.outbox RESTART IDENTITY")
+    put(db, (None, "again"))
+    tidy(db)
+    assert take_in(db)[-1] == "again"
+
+
+@pytest.mark.parametrize(
+    ("columns", "constraint"),
+    [
+        ("(topic, payload) VALUES ('', '1')", "topic_is_1_to_255_bytes"),
+        ("(topic, payload) VALUES (repeat('é', 128), '1')", "topic_is_1_to_255_bytes"),
+        ("(topic, key, payload) VALUES ('t', repeat('k', 1025), '1')", "keys_are_at_most_1024_bytes"),
+        ("(topic) VALUES ('t')", "one_of_payload_and_payload_bytes"),
+        ("(topic, payload, payload_bytes) VALUES ('t', '1', 'x')", "one_of_payload_and_payload_bytes"),
+        ("(topic, payload) VALUES ('t', to_json(repeat('x', 16777215)))", "payload_is_at_most_16_mb"),
+        ("(topic, payload, headers) VALUES ('t', '1', '[]')", "headers_are_an_object_of_strings"),
+        ("(topic, payload, headers) VALUES ('t', '1', '{\"a\": 1}')", "headers_are_an_object_of_strings"),
+        (
+            "(topic, payload, headers) VALUES ('t', '1', '{\"a\": [\"b\"]}')",
+            "headers_are_an_object_of_strings",
+        ),
+        ("(topic, payload, deliver_at) VALUES ('t', '1', 'infinity')", "times_are_in_the_years_1900_to_9000"),
+    ],
+)
+def test_a_row_that_could_never_be_relayed_is_refused_by_name(db, columns, constraint):
+    with pytest.raises(psycopg.errors.CheckViolation, match=constraint):
+        db.execute(f"INSERT INTO relay.outbox {columns}")
+
+
+@settings(max_examples=500, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    pattern=st.lists(
+        st.sampled_from([*"ab.*?%_\\^$(+{|é\n", "[ab]", "[!a]", "[a-c]", "[]a]", "[^\\]", "[.*]"]), max_size=5
+    ).map("".join),
+    topic=st.text("ab.%_\\^]é\n", max_size=4),
+)
+def test_topics_match_as_the_shell_matches(db, pattern, topic):
+    matches = "SELECT relay.matches(%s, relay.as_likes(ARRAY[%s]), relay.as_regexes(ARRAY[%s]))"
+    assert db.execute(matches, [topic, pattern, pattern]).fetchone()[0] == fnmatchcase(topic, pattern)
