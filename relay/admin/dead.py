@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from os.path import commonprefix
 from uuid import UUID
 
 from relay.admin.session import NotFound, Opener, Progress, Row, Session, When, message_id, unreported
@@ -44,9 +45,12 @@ class DeadLetters:
                     yield {name: value for name, value in letter.items() if name != "route_id"}
 
     def groups(self, which: Which = EVERY) -> list[Row]:
-        """The hundred commonest errors, with a count for each."""
+        """The hundred commonest errors, each with a count and the `prefix` that its group shares."""
         with self._open() as session:
-            return session.rows("dead_groups", *_filter(session, which))
+            groups = session.rows("dead_groups", *_filter(session, which))
+        for group in groups:
+            group["prefix"] = commonprefix([group["error"], group.pop("last_error")])  # noqa: RUF071 not paths
+        return groups
 
     def as_of_now(self, which: Which) -> Which:
         """Leaves out whatever dies later, so that nobody discards more than they were shown."""

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from psycopg.sql import Literal
+from psycopg.sql import Identifier, Literal
 
 from relay.admin import findings, status
 from relay.admin.findings import Finding
 from relay.admin.session import Session
-from relay.admin.wording import age
+from relay.admin.wording import age, counted
 from relay.errors import RelayError
 from relay.store.schema import require_current
 
@@ -26,7 +26,7 @@ def examine(session: Session, max_age: float) -> list[Finding]:
         cause, _, fix = str(error).rpartition(". ")
         found = [Finding("schema", "problem", f"{cause}.", fix)]
     else:
-        found = [*_relay(session, max_age), *_vacuum(session)]
+        found = [*_relay(session, max_age), *_refused(session), *_vacuum(session)]
     found += [*_snapshots(session, max_age), *_connections(session), *_pooler(session)]
     return sorted(found, key=lambda finding: finding.level != "problem")
 
@@ -39,6 +39,16 @@ def _relay(session: Session, max_age: float) -> Iterator[Finding]:
             )
             finding = replace(finding, cause=f"{finding.cause} The commonest unrouted topics: {topics}.")
         yield finding
+
+
+def _refused(session: Session) -> Iterator[Finding]:
+    table = Identifier(session.schema, "refused").as_string()
+    for row in session.rows("doctor_refused"):
+        count = counted(row["count"], "message")
+        cause = f"The outbox refused {count} from source {row['source']}. The latest reason: {row['reason']}"
+        yield Finding(
+            "refused", "problem", cause, f"They are kept in {table}. Mend the sender, then delete them."
+        )
 
 
 def _snapshots(session: Session, max_age: float) -> Iterator[Finding]:

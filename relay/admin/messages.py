@@ -10,7 +10,7 @@ from relay.admin.wording import delivery_detail
 TAIL_EVERY = 0.1
 ERASE_STEP = 2000
 ERASE_PATIENCE = 5.0
-_DELIVERY_FIELDS = "route state seq taken_at is_copy paused attempts error died_at due_at worker behind"
+_DELIVERY_FIELDS = "route state key seq taken_at is_copy paused attempts error died_at due_at worker behind"
 _BLANK_DELIVERY = dict.fromkeys(_DELIVERY_FIELDS.split())
 
 
@@ -117,6 +117,7 @@ def _erase_once(session: Session, key: str, progress: Progress, *, force: bool) 
         note(step["erased"])
         busy += step["busy"]
     note(session.value("erase_dead", key))
+    note(session.value("erase_refused", key))
     return erased, busy
 
 

@@ -1,6 +1,7 @@
 """Steers routes, and takes their backlogs away."""
 
-from relay.admin.session import Opener, Progress, Row, unreported
+from relay.admin.session import Opener, Progress, Row, Session, unreported
+from relay.admin.wording import counted
 from relay.errors import RelayError
 from relay.routes import _NAME
 
@@ -73,20 +74,30 @@ class Routes:
 
     def check_removable(self, name: str) -> None:
         with self._open() as session:
-            if session.route(name)["hosts"]:
-                raise _still_served(name)
+            _removable(session, name)
 
     def remove(self, name: str, progress: Progress = unreported) -> int:
         """Deletes it with its backlog and dead letters, and returns how many those were."""
         total = 0
         with self._open() as session:
-            route = session.route(name)["id"]
+            route = _removable(session, name)["id"]
             while (step := session.row("routes_remove_step", route, STEP))["outcome"] != "served":
                 total += int(step["removed"])
                 progress(step["removed"])
                 if step["outcome"] == "done":
                     return total
         raise _still_served(name)
+
+
+def _removable(session: Session, name: str) -> Row:
+    route = session.route(name)
+    if route["hosts"]:
+        raise _still_served(name)
+    if endpoints := session.value("routes_endpoint_count", name):
+        raise RelayError(
+            f"Route {name} has {counted(endpoints, 'endpoint')}. First: relay endpoints remove ID"
+        )
+    return route
 
 
 def _still_served(name: str) -> RelayError:

@@ -13,7 +13,7 @@ from psycopg.rows import dict_row
 
 from relay.errors import RelayError
 from relay.options import moment_or_age
-from relay.store.connection import connect
+from relay.store.connection import connect, one_line
 from relay.store.schema import require_current
 from relay.store.sql_files import statement
 
@@ -55,6 +55,10 @@ class Session:
                 cursor.execute(statement(name, self.schema), arguments)
             except UnicodeEncodeError:
                 raise RelayError("An argument is not valid Unicode. Give it as UTF-8.") from None
+            except psycopg.errors.InvalidRegularExpression:
+                raise RelayError("That is not a topic pattern: a range such as [a-z] must rise.") from None
+            except psycopg.DataError as error:
+                raise RelayError(f"An argument cannot be used: {one_line(error)}.") from None
             return cursor.fetchall() if cursor.description else []
 
     def row(self, name: str, *arguments: object) -> Row:

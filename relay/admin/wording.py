@@ -33,6 +33,8 @@ def delivery_detail(delivery: Row) -> str:
     told = [_STATES[facts["state"]]]
     if facts["taken_at"]:
         told.insert(0, f"{'Copy taken' if facts['is_copy'] else 'Taken'} in at {facts['taken_at']}.")
+    if (facts["key"] or "").startswith("endpoint:"):
+        told.insert(0, f"For {facts['key'].replace(':', ' ', 1)}.")
     if facts["paused"] and facts["state"] in ("pending", "retrying"):
         told.append("The route is paused.")
     return " ".join(told + [words.format(facts[name]) for name, words in _FACTS.items() if facts[name]])

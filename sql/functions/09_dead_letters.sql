@@ -24,7 +24,7 @@ BEGIN
             INSERT INTO outbox (created_at, id, only_route, topic, key, headers, payload, payload_bytes)
             SELECT letter.created_at, letter.id, letter.route, letter.topic, letter.key, letter.headers,
                 letter.payload, letter.payload_bytes
-            WHERE retry;
+            WHERE retry AND NOT has_receipt(letter.route, letter.seq);
         ELSIF retry THEN
             UPDATE run SET due = clock_timestamp(), attempts = 0, crashes = 0, suspicion = 0, error = NULL
             WHERE route = held.route AND lane = held.lane;

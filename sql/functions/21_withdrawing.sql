@@ -124,13 +124,18 @@ $$;
 -- Returns why not, or NULL when it is done. A live worker would register the old name again.
 CREATE OR REPLACE FUNCTION {schema}.rename_route(route_id integer, new_name text) RETURNS text
 LANGUAGE plpgsql {pinned} AS $$
+DECLARE
+    -- A route that has endpoints finds its second half by name.
+    delivery integer := (
+        SELECT delivery_route(name) FROM route r WHERE id = route_id AND EXISTS (SELECT FROM endpoint WHERE route = r.name));
 BEGIN
     PERFORM pg_advisory_xact_lock(lock_key('routes'));
-    IF is_served(route_id) THEN
+    IF is_served(route_id) OR is_served(delivery) THEN
         RETURN 'served';
-    ELSIF EXISTS (SELECT FROM route WHERE name = new_name) THEN
+    ELSIF EXISTS (SELECT FROM route WHERE name = new_name OR (name = new_name || '-delivery' AND delivery IS NOT NULL)) THEN
         RETURN 'taken';
     END IF;
+    UPDATE route SET name = new_name || '-delivery' WHERE id = delivery;
     UPDATE route SET name = new_name WHERE id = route_id;
     RETURN NULL;
 END $$;
@@ -151,8 +156,10 @@ DECLARE
 BEGIN
     PERFORM lock_for_operator();
     seqs := ARRAY(
-        SELECT seq FROM message WHERE lane = its_lane AND seq + 0 > at_seq AND key = its_key
-        ORDER BY seq + 0 LIMIT step);
+        (SELECT seq FROM message WHERE lane = its_lane AND seq + 0 > at_seq AND key = its_key ORDER BY seq + 0 LIMIT step)
+        UNION
+        (SELECT seq FROM endpoint_copies(its_key) WHERE seq + 0 > at_seq ORDER BY seq + 0 LIMIT step)
+        ORDER BY 1 LIMIT step);
     at_seq := seqs[step];
     locked := ARRAY(
         SELECT mine FROM (
@@ -179,7 +186,8 @@ BEGIN
 
     FOREACH owed IN ARRAY locked LOOP
         IF (losses -> (owed.route || ':' || owed.lane) ->> 1)::bigint <= end_of_first(owed, owed.claimed) THEN
-            UPDATE run SET worker = NULL, token = NULL, claimed = 0 WHERE route = owed.route AND lane = owed.lane;
+            UPDATE run SET worker = NULL, token = NULL, claimed = 0, counted = false
+            WHERE route = owed.route AND lane = owed.lane;
         END IF;
     END LOOP;
     DELETE FROM dead_letter WHERE route = ANY(ARRAY(SELECT id FROM route)) AND seq = ANY(seqs);

@@ -45,13 +45,13 @@ DECLARE
     waiting bigint := 0;
 BEGIN
     IF EXISTS (SELECT FROM heartbeat WHERE expires_at > now()) THEN
-        SELECT count(*) INTO waiting FROM (
-            SELECT FROM outbox WHERE deliver_at IS NULL OR deliver_at <= created_at ORDER BY position LIMIT allowed + 1
-        ) ready;
+        waiting := (SELECT count(*) FROM (SELECT FROM ready_rows() LIMIT allowed + 1) ready);
     END IF;
     IF is_served(route_id) AND (SELECT NOT paused AND unreachable_since IS NULL FROM route WHERE id = route_id) THEN
         SELECT waiting + coalesce(sum(size - claimed), 0) INTO waiting FROM (
-            SELECT size, claimed FROM run WHERE route = route_id AND suspicion < 2 AND due <= now() AND size > claimed
+            SELECT size, claimed FROM run
+            WHERE route = route_id AND epoch = (SELECT epoch FROM route WHERE id = route_id) AND suspicion < 2
+                AND due <= now() AND size > claimed
             ORDER BY due LIMIT allowed + 1
         ) due_runs;
     END IF;

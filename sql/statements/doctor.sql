@@ -4,6 +4,10 @@
 SELECT topic, count(*) FROM (SELECT topic FROM {schema}.message WHERE routes = '{}' ORDER BY seq LIMIT 100000) oldest
 GROUP BY topic ORDER BY 2 DESC, 1 LIMIT 5;
 
+-- name: doctor_refused
+SELECT source, count(*), (array_agg(reason ORDER BY position DESC))[1] AS reason FROM {schema}.refused
+GROUP BY source ORDER BY source;
+
 -- name: doctor_snapshots
 -- What keeps vacuum from this database's dead rows. A session's query is left out: it may hold a secret.
 SELECT * FROM (

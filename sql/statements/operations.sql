@@ -54,6 +54,9 @@ FROM {schema}.route ORDER BY name;
 -- name: routes_exists
 SELECT EXISTS (SELECT FROM {schema}.route WHERE id = $1);
 
+-- name: routes_endpoint_count
+SELECT count(*) FROM {schema}.endpoint WHERE $1 IN (route, route || '-delivery');
+
 -- name: routes_set_paused
 UPDATE {schema}.route SET paused = $2 WHERE id = $1;
 
@@ -113,20 +116,22 @@ SELECT nth, headers, payload::text, payload_bytes FROM (
 
 -- name: dead_groups
 -- Errors that differ only in ids and long numbers are one error. A status code has three digits.
-SELECT (SELECT name FROM {schema}.route r WHERE r.id = route) AS route, min(error) AS error,
+SELECT (SELECT name FROM {schema}.route r WHERE r.id = route) AS route,
+    min(error COLLATE "C") AS error, max(error COLLATE "C") AS last_error,
     sum(letters)::bigint AS count, min(first_at) AS first_at, max(last_at) AS last_at
 FROM (
     SELECT route, error, count(*) AS letters, min(died_at) AS first_at, max(died_at) AS last_at
     FROM {schema}.dead_matching($1, $2, $3, $4, $5, $6, $7, $8) GROUP BY route, error
 ) alike
 GROUP BY alike.route, regexp_replace(left(error, 200), '[0-9a-f]{8}[0-9a-f-]*|\d{4,}', '', 'g')
-ORDER BY 3 DESC, 1, 2 LIMIT 100;
+ORDER BY count DESC, 1, 2 LIMIT 100;
 
 -- name: dead_resolve
 SELECT {schema}.resolve_dead($1, $2, $3);
 
 -- name: topic_patterns
-SELECT {schema}.as_likes($1) AS likes, {schema}.as_regexes($1) AS regexes;
+-- Matching once makes a bad pattern fail now, whether or not there is a message to try it on.
+SELECT likes, regexes, '' ~ ANY(regexes) FROM {schema}.as_likes($1) likes, {schema}.as_regexes($1) regexes;
 
 -- name: log_span
 -- The positions of the messages taken in from $1 and before $2. Either may be NULL.
@@ -160,7 +165,8 @@ SELECT m.seq, r.name AS route, CASE
         WHEN o.attempts > 0 AND o.first_seq = m.seq THEN 'retrying'
         ELSE 'pending'
     END AS state,
-    m.taken_at, m.is_copy, r.paused, coalesce(d.attempts, CASE WHEN o.first_seq = m.seq THEN o.attempts END) AS attempts,
+    m.key, m.taken_at, m.is_copy, r.paused,
+    coalesce(d.attempts, CASE WHEN o.first_seq = m.seq THEN o.attempts END) AS attempts,
     coalesce(d.error, CASE WHEN o.first_seq = m.seq THEN o.error END) AS error, d.died_at,
     CASE WHEN o.due > now() THEN nullif(o.due, 'infinity') END AS due_at,
     CASE WHEN m.seq <= {schema}.end_of_first(o, coalesce(o.claimed, 0)) THEN o.worker END AS worker,
@@ -173,12 +179,12 @@ WHERE m.seq = ANY($1::bigint[]) ORDER BY r.name, m.seq;
 
 -- name: story_elsewhere
 -- A message's places outside the log: $2 lists those inside.
-SELECT seq, (SELECT name FROM {schema}.route WHERE id = route) AS route, 'dead' AS state, attempts, error, died_at,
+SELECT seq, (SELECT name FROM {schema}.route WHERE id = route) AS route, 'dead' AS state, key, attempts, error, died_at,
     NULL::timestamptz AS due_at
 FROM {schema}.dead_letter WHERE id = $1 AND seq <> ALL($2::bigint[])
 UNION ALL
 SELECT NULL, (SELECT name FROM {schema}.route WHERE id = only_route),
-    CASE WHEN deliver_at > now() THEN 'delayed' ELSE 'in_outbox' END, NULL, NULL, NULL,
+    CASE WHEN deliver_at > now() THEN 'delayed' ELSE 'in_outbox' END, key, NULL, NULL, NULL,
     CASE WHEN deliver_at > now() THEN deliver_at END
 FROM {schema}.outbox WHERE id = $1;
 
@@ -219,13 +225,20 @@ SELECT set_config('idle_in_transaction_session_timeout', '0', true),
     pg_advisory_xact_lock_shared({schema}.lock_key('prune'));
 
 -- name: erase_count
-SELECT (SELECT count(*) FROM {schema}.outbox WHERE key = $1) AS outbox,
+SELECT (SELECT count(*) FROM {schema}.outbox WHERE $1 IN (key, {schema}.original_key(key, headers))) AS outbox,
+    (SELECT count(*) FROM {schema}.endpoint_copies($1)) AS endpoint_copies,
     (SELECT count(*) FROM {schema}.message WHERE lane = {schema}.lane_of($1) AND key = $1) AS log,
     (SELECT count(*) FROM {schema}.dead_letter d
-     WHERE key = $1 AND NOT EXISTS (SELECT FROM {schema}.message WHERE seq = d.seq)) AS dead_letters;
+     WHERE $1 IN (key, {schema}.original_key(key, headers))
+        AND NOT EXISTS (SELECT FROM {schema}.message WHERE seq = d.seq)) AS dead_letters,
+    (SELECT count(*) FROM {schema}.refused WHERE key = $1) AS refused;
 
 -- name: erase_outbox
-WITH gone AS (DELETE FROM {schema}.outbox WHERE key = $1 RETURNING 1) SELECT count(*) FROM gone;
+WITH gone AS (DELETE FROM {schema}.outbox WHERE $1 IN (key, {schema}.original_key(key, headers)) RETURNING 1)
+SELECT count(*) FROM gone;
+
+-- name: erase_refused
+WITH gone AS (DELETE FROM {schema}.refused WHERE key = $1 RETURNING 1) SELECT count(*) FROM gone;
 
 -- name: erase_step
 SELECT * FROM {schema}.erase_step($1, $2, $3, $4);
@@ -233,7 +246,8 @@ SELECT * FROM {schema}.erase_step($1, $2, $3, $4);
 -- name: erase_dead
 -- Those that have outlived their message in the log. The rest go with it.
 WITH gone AS (
-    DELETE FROM {schema}.dead_letter d WHERE key = $1 AND NOT EXISTS (SELECT FROM {schema}.message WHERE seq = d.seq)
+    DELETE FROM {schema}.dead_letter d WHERE $1 IN (key, {schema}.original_key(key, headers))
+        AND NOT EXISTS (SELECT FROM {schema}.message WHERE seq = d.seq)
     RETURNING 1
 )
 SELECT count(*) FROM gone;

@@ -62,8 +62,9 @@ class Stage:
         runs = self.db.execute(
             "SELECT c.route, c.lane, ARRAY(SELECT json_build_array(seq, payload)"
             "  FROM relay.messages_of(c.route, c.lane, c.first_seq, c.last_seq) LIMIT c.claimed)"
-            " FROM relay.route r, relay.claim_route('w', %s, r.id, %s, %s, NULL) c WHERE r.name = %s",
-            [token, wanted, slots, route],
+            " FROM (SELECT * FROM relay.route WHERE name = %s OFFSET 0) r, relay.heartbeat h,"
+            "  unnest(relay.claim('w', h.session, %s, ARRAY[r.id], ARRAY[%s::int], ARRAY[%s::int], NULL)) c",
+            [route, token, wanted, slots],
         )
         return [Claim(route_id, lane, token, messages) for route_id, lane, messages in runs]
 

@@ -52,7 +52,9 @@ def test_runs_stay_right_and_nothing_else_is_lost_whatever_workers_hold(stage, a
             expected = admin.routes.owed(route)
             assert admin.routes.purge(route) == expected["pending"]
             assert admin.routes.owed(route) == expected | {"pending": 0, "backing_off": 0}
-            kept = {payload for name, claim in held if name == route for _, payload in claim.messages}
+            valid = set(stage.db.execute("SELECT lane, token FROM relay.run"))
+            claims = [claim for name, claim in held if name == route and (claim.lane, claim.token) in valid]
+            kept = {payload for claim in claims for _, payload in claim.messages}
             gone[route] |= (
                 set(keys)
                 - kept
@@ -67,6 +69,8 @@ def test_runs_stay_right_and_nothing_else_is_lost_whatever_workers_hold(stage, a
         elif action == "discard":
             gone[route] |= {int(d["payload"]) for d in admin.dead.find(Which(route=route), contents=True)}
             admin.dead.discard(Which(route=route))
+        if chance.random() < 0.1:
+            stage.db.execute("SELECT relay.tidy(0)")
         assert stage.wrong_runs() == [], action
 
     stage.db.execute("SELECT relay.release('w', '{}')")
@@ -134,6 +138,48 @@ def test_erase_reaches_the_outbox_the_log_and_dead_letters_that_outlived_it(stag
     assert stage.deliver("mail") == ["kept"]
 
 
+@pytest.fixture
+def endpoint(stage):
+    stage.route("hooks")
+    stage.route("hooks-delivery", topics=["none"])
+    return stage.one(
+        "INSERT INTO relay.endpoint (route, url) VALUES ('hooks', 'https://a.example') RETURNING id"
+    )
+
+
+def test_erase_reaches_endpoints_copies_and_what_a_source_could_not_enqueue(stage, admin, endpoint):
+    def fan_out(payload, key):
+        stage.send(payload, key=key)
+        stage.deliver("hooks")
+        stage.db.execute("SELECT relay.fan_out('hooks', ARRAY[max(seq)], 10, NULL) FROM relay.message")
+
+    for payload, key in [("secret dead", "ann"), ("first", "bob"), ("secret held", "ann"), ("second", "bob")]:
+        fan_out(payload, key)
+        stage.intake()
+    stage.bury("hooks-delivery")
+    fan_out("secret in the outbox", "ann")
+    stage.db.execute(
+        "INSERT INTO relay.refused (source, reason, id, key, body)"
+        " VALUES ('s', 'r', gen_random_uuid(), 'ann', '')"
+    )
+    assert "refused" in [finding.check for finding in admin.doctor()]
+
+    assert admin.messages.count_key("ann") == admin.messages.erase("ann") == 7
+    for table in ("outbox", "message", "dead_letter", "refused"):
+        assert stage.one(f"SELECT count(*) FROM relay.{table} t WHERE t::text ~ 'secret|ann'") == 0
+    assert stage.wrong_runs() == []
+    assert stage.deliver("hooks-delivery") == ["first", "second"]
+
+
+def test_a_route_with_endpoints_is_renamed_whole_and_not_removed(stage, admin, cli, endpoint):
+    stage.leave()
+    for name in ("hooks", "hooks-delivery"):
+        assert "has 1 endpoint" in cli("routes", "remove", name, "--yes", exit_code=1).stderr
+    admin.routes.rename("hooks", "out")
+    assert [route["name"] for route in admin.routes.all()] == ["out", "out-delivery"]
+    assert admin.endpoints.get(endpoint)["route"] == "out"
+
+
 def test_purge_needs_yes_and_keeps_dead_letters(stage, cli):
     stage.route("mail")
     stage.send(1, 2, 3, key="k")
@@ -175,6 +221,7 @@ def test_a_renamed_route_keeps_its_backlog(stage, cli):
     assert "already a route" in cli("routes", "rename", "old", "other", exit_code=1).stderr
     assert "cannot name a route" in cli("routes", "rename", "old", "a b", exit_code=1).stderr
     cli("routes", "rename", "old", "new")
+    stage.route("new")
     assert stage.deliver("new") == [1, 2]
 
 
