@@ -178,7 +178,7 @@ class Pump:
         if intake_size:
             timeout = self._options.database_timeout
             self._intake_size = pace.next_intake_size(intake_size, got.taken, now - began, timeout)
-            self._outbox_may_have_work |= got.more or got.taken > 1
+            self._outbox_may_have_work |= got.more
             if got.taken:
                 for runners in self.routes:
                     runners.feed.may_have_work |= runners not in asks

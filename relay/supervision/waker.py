@@ -34,6 +34,7 @@ class Waker:
         self._notify = notify
         self._nudge = nudge
         self._asking = False
+        self._first_ready: int | None = None
         self._counting_since = 0.0
         self._logged_before = self._notifications = 0
         database.on_notify = self._notified
@@ -46,15 +47,18 @@ class Waker:
 
     async def step(self) -> None:
         self.due = time.monotonic() + POLL_EVERY_WHEN_NOTIFIED
-        due_in, suspects, logged = await self._database.one("poll", self._heartbeats.route_ids)
+        first_ready, due_in, suspects, logged = await self._database.one("poll", self._heartbeats.route_ids)
         if suspects:
             self._workers.start_spare()
-        if due_in == 0:
+        if due_in == 0 or (first_ready is not None and first_ready == self._first_ready):
             for worker in self._workers.live():
                 worker.wake()
+        elif first_ready is not None:
+            self._wake_one()
+        self._first_ready = first_ready
 
         now = time.monotonic()
-        seconds = POLL_EVERY_WHEN_NOTIFIED if self._asking and due_in != 0 else POLL_EVERY
+        seconds = POLL_EVERY_WHEN_NOTIFIED if self._asking and due_in != 0 and first_ready is None else POLL_EVERY
         self.due = min(self.due, now + min(seconds, due_in or seconds))
         if self._asking and self._notifications > MOST_NOTIFIED:
             await self._database.one("stop_asking_for_notify")
@@ -69,13 +73,16 @@ class Waker:
     def _may_ask(self) -> bool:
         return self._notify and self._database.may_ask_for_notify
 
-    def _notified(self) -> None:
-        """One worker is enough, and the poll that follows wakes the rest if it was busy."""
-        self._notifications += 1
+    def _wake_one(self) -> None:
+        """One worker is enough for new messages. The next poll wakes the rest for what it has left."""
         for worker in self._workers.live():
             if worker.state == "running" and not worker.spare:
                 worker.wake()
                 break
+
+    def _notified(self) -> None:
+        self._wake_one()
+        self._notifications += 1
         soon = time.monotonic() + (POLL_EVERY if self._notifications <= MOST_NOTIFIED else 0.0)
         if soon < self.due:
             self.due = soon

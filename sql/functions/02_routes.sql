@@ -28,7 +28,8 @@ LANGUAGE sql IMMUTABLE RETURN topic LIKE ANY(likes) OR topic ~ ANY(regexes);
 -- While live workers disagree about a route's topics, it takes them all. Needs the routes lock.
 CREATE OR REPLACE FUNCTION {schema}.refresh_routes() RETURNS void LANGUAGE plpgsql {scanning} AS $$
 BEGIN
-    UPDATE route r SET likes = fresh.likes, regexes = fresh.regexes, unrouted_after = 0
+    UPDATE route r SET likes = fresh.likes, regexes = fresh.regexes,
+        unrouted_after = (SELECT min(seq) - 1 FROM message WHERE routes = '{}')
     FROM (
         SELECT id, as_likes(patterns) AS likes, as_regexes(patterns) AS regexes
         FROM route, LATERAL (SELECT topics || ARRAY(
@@ -66,21 +67,17 @@ END $$;
 
 -- Does one step of giving new routes the unrouted messages and the history that they asked for.
 -- These go back into the outbox in their old order, ahead of all that producers wrote. Intake takes
--- nothing until this returns false, so the size of the job bounds no statement and breaks no order.
-CREATE OR REPLACE FUNCTION {schema}.catch_up(step integer) RETURNS boolean LANGUAGE plpgsql {pinned} AS $$
+-- nothing until no route is behind, so the size of the job bounds no statement and breaks no order.
+CREATE OR REPLACE FUNCTION {schema}.catch_up(step integer) RETURNS void LANGUAGE plpgsql {pinned} AS $$
 DECLARE
     behind route;
     upto bigint;
     ahead CONSTANT bigint := -(1::bigint << 62);
 BEGIN
-    SELECT * INTO behind FROM route WHERE unrouted_after IS NOT NULL OR history_after IS NOT NULL LIMIT 1;
-    IF NOT FOUND THEN
-        RETURN false;
-    END IF;
     IF NOT pg_try_advisory_xact_lock(lock_key('routes')) THEN
-        RETURN true;
+        RETURN;
     END IF;
-    SELECT * INTO behind FROM route WHERE id = behind.id;
+    SELECT * INTO behind FROM route WHERE unrouted_after IS NOT NULL OR history_after IS NOT NULL LIMIT 1;
 
     IF behind.history_after IS NOT NULL THEN
         upto := stretch_end(behind.history_after, pg_sequence_last_value('last_seq'), step);
@@ -107,5 +104,4 @@ BEGIN
     IF upto IS NOT NULL THEN
         UPDATE outbox_floor SET floor = ahead;
     END IF;
-    RETURN true;
 END $$;

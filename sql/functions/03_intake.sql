@@ -1,9 +1,12 @@
 -- Intake moves outbox rows to the log and records what each route now owes. There is no cursor:
 -- a late commit is a row that is still in the outbox.
+--
+-- Only `intake` is called from outside. The others run under its settings, since making them
+-- afresh for each call would show in a message's latency.
 
 -- The next rows in the order they were enqueued. A delayed message counts as enqueued when it came due.
 CREATE OR REPLACE FUNCTION {schema}.next_rows(wanted integer, passed tid[], held_keys text[]) RETURNS tid[]
-LANGUAGE plpgsql {pinned} SET enable_sort = off AS $$
+LANGUAGE plpgsql SET enable_sort = off AS $$
 DECLARE
     moment timestamptz := clock_timestamp();
 BEGIN
@@ -29,7 +32,7 @@ END $$;
 
 -- Deletes those of the locked rows whose dedupe key was seen within the window.
 CREATE OR REPLACE FUNCTION {schema}.drop_duplicates(places tid[], window_seconds float8) RETURNS void
-LANGUAGE plpgsql {pinned} AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     WITH keyed AS (
         SELECT place, dedupe_key, row_number() OVER (PARTITION BY dedupe_key COLLATE "C" ORDER BY n) AS nth
@@ -45,9 +48,9 @@ BEGIN
         SELECT place FROM keyed WHERE nth > 1 OR dedupe_key NOT IN (SELECT key FROM fresh)));
 END $$;
 
--- Moves locked rows to the log, in the order given.
-CREATE OR REPLACE FUNCTION {schema}.append(places tid[], their_topics text[]) RETURNS void
-LANGUAGE plpgsql {pinned} AS $$
+-- Moves locked rows to the log, in the order given, and returns how many.
+CREATE OR REPLACE FUNCTION {schema}.append(places tid[], their_topics text[], epochs jsonb) RETURNS integer
+LANGUAGE plpgsql AS $$
 DECLARE
     base bigint := coalesce(pg_sequence_last_value('last_seq'), 0);
     bytes_before bigint := coalesce(pg_sequence_last_value('log_bytes'), 0);
@@ -55,7 +58,6 @@ DECLARE
     -- Each topic's routes, as array literals.
     keyless jsonb;
     keyed jsonb;
-    epochs jsonb := (SELECT jsonb_object_agg(id, epoch) FROM route);
     bytes bigint;
 BEGIN
     SELECT jsonb_object_agg(topic, ids::text), jsonb_object_agg(topic, signed_ids::text) INTO keyless, keyed
@@ -69,8 +71,10 @@ BEGIN
         INSERT INTO message
         SELECT base + n, hashtextextended(key COLLATE "C", 0) | (1::bigint << 63), bytes_before, created_at, moment, id,
             -- 200 stands for the row's own columns and its index entries.
-            200 + coalesce(octet_length(payload::text), octet_length(payload_bytes)) + octet_length(topic)
-                + coalesce(octet_length(key), 0) + coalesce(octet_length(headers::text), 0),
+            200 + CASE WHEN payload IS NULL THEN octet_length(payload_bytes)
+                WHEN pg_column_compression(payload) IS NULL THEN pg_column_size(payload) -- needs no copy
+                ELSE octet_length(payload::text) END
+                + octet_length(topic) + coalesce(octet_length(key), 0) + coalesce(octet_length(headers::text), 0),
             only_route IS NOT NULL,
             CASE WHEN only_route IS NULL
                 THEN coalesce((CASE WHEN key IS NULL THEN keyless ELSE keyed END ->> topic)::integer[], '{}')
@@ -95,7 +99,8 @@ BEGIN
     SELECT coalesce(sum(size), 0) INTO bytes FROM logged;
 
     DELETE FROM outbox WHERE ctid = ANY(places);
-    PERFORM setval('last_seq', base + cardinality(places)), setval('log_bytes', bytes_before + bytes);
+    bytes := setval('log_bytes', bytes_before + bytes);
+    RETURN setval('last_seq', base + cardinality(places)) - base;
 END $$;
 
 -- Takes in up to `wanted` rows. `more` says that another intake would probably find some.
@@ -111,6 +116,7 @@ DECLARE
     topics text[];
     bytes bigint;
     any_dedupe boolean;
+    epochs jsonb;
 BEGIN
     taken := 0;
     more := false;
@@ -118,8 +124,10 @@ BEGIN
     IF NOT pg_try_advisory_xact_lock(lock_key('intake')) THEN
         RETURN;
     END IF;
-    IF catch_up(wanted) THEN
-        more := true;
+    SELECT jsonb_object_agg(id, epoch), coalesce(bool_or(unrouted_after IS NOT NULL OR history_after IS NOT NULL), false)
+    INTO epochs, more FROM route;
+    IF more THEN
+        PERFORM catch_up(wanted);
         RETURN;
     END IF;
 
@@ -167,8 +175,7 @@ BEGIN
         IF any_dedupe THEN
             PERFORM drop_duplicates(places, dedupe_seconds);
         END IF;
-        PERFORM append(places, topics);
-        taken := cardinality(places);
+        taken := append(places, topics, epochs);
         RETURN;
     END LOOP;
     more := false;

@@ -27,9 +27,10 @@ END $$;
 
 -- Claims up to `wanted` messages of a route, spread over `slots` keys where there are that many.
 -- A spare worker names the `suspicion` of the runs that it wants; for other workers it is NULL.
+-- Runs under the settings of `claim`.
 CREATE OR REPLACE FUNCTION {schema}.claim_route(
     me text, stamp bigint, its {schema}.route, wanted integer, slots integer, suspected integer
-) RETURNS SETOF {schema}.run LANGUAGE plpgsql {pinned} SET enable_sort = off AS $$
+) RETURNS SETOF {schema}.run LANGUAGE plpgsql AS $$
 DECLARE
     moment timestamptz := clock_timestamp();
     candidates refcursor;
@@ -39,7 +40,7 @@ DECLARE
     places tid[];
     depth integer := greatest(wanted / slots, 1);
     longer_keys integer := 0;
-    head run;
+    head {schema}.run;
     limited boolean := its.rate_limit IS NOT NULL OR its.max_in_flight IS NOT NULL;
     granted integer;
 BEGIN
@@ -153,6 +154,7 @@ CREATE OR REPLACE PROCEDURE {schema}.exchange(
     OUT joined boolean, OUT taken integer, OUT more boolean, OUT batch record
 ) LANGUAGE plpgsql AS $$
 DECLARE
+    intake record;
     claims {schema}.run[];
 BEGIN
     IF current_setting('transaction_isolation') <> 'read committed' THEN
@@ -160,7 +162,9 @@ BEGIN
         SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
     END IF;
     IF intake_size > 0 THEN
-        SELECT * INTO taken, more FROM {schema}.intake(intake_size, dedupe_seconds);
+        intake := {schema}.intake(intake_size, dedupe_seconds);
+        taken := intake.taken;
+        more := intake.more;
         -- A few messages share the claim's commit, for latency. More are released to other workers first.
         IF taken > 16 THEN
             COMMIT AND CHAIN;

@@ -1,16 +1,15 @@
 -- What a host asks in order to wake its workers.
 
--- `due_in` is the seconds until a worker next has something to do: 0 for now, NULL for nothing in sight.
--- `logged` grows with traffic.
+-- `first_ready` is the position of the outbox's first row. `due_in` is the seconds until there is other
+-- work: 0 for now, NULL for none in sight. `logged` grows with traffic.
 CREATE OR REPLACE FUNCTION {schema}.poll(
-    route_ids integer[], OUT due_in float8, OUT suspects boolean, OUT logged bigint
+    route_ids integer[], OUT first_ready bigint, OUT due_in float8, OUT suspects boolean, OUT logged bigint
 ) LANGUAGE plpgsql {pinned} SET enable_sort = off AS $$
 DECLARE
     moment timestamptz := clock_timestamp();
     soonest timestamptz;
 BEGIN
     SELECT least(
-        (SELECT moment FROM ready_rows() LIMIT 1),
         (SELECT deliver_at FROM outbox WHERE deliver_at > created_at ORDER BY deliver_at LIMIT 1),
         min(moment) FILTER (WHERE unrouted_after IS NOT NULL OR history_after IS NOT NULL),
         min((
@@ -26,6 +25,7 @@ BEGIN
     IF soonest IS NOT NULL THEN
         due_in := greatest(date_part('epoch', soonest - moment), 0);
     END IF;
+    first_ready := (SELECT position FROM ready_rows() LIMIT 1);
     logged := coalesce(pg_sequence_last_value('last_seq'), 0);
 END $$;
 

@@ -39,6 +39,13 @@ CREATE INDEX outbox_delayed_dedupe_key ON {schema}.outbox (dedupe_key)
 -- Without a key, a publication FOR ALL TABLES would forbid deletes.
 ALTER TABLE {schema}.outbox REPLICA IDENTITY FULL;
 
+-- A large payload is compressed once, by the producer's insert, and quickly where the server can.
+DO $$ BEGIN
+    ALTER TABLE {schema}.outbox ALTER payload SET COMPRESSION lz4, ALTER payload_bytes SET COMPRESSION lz4;
+EXCEPTION WHEN feature_not_supported THEN
+    NULL;
+END $$;
+
 -- No row that is ready, or could yet be committed, has a position below the floor. See 10_tidy.sql.
 CREATE TABLE {schema}.outbox_floor (
     only_row          boolean PRIMARY KEY DEFAULT true CHECK (only_row),
@@ -75,6 +82,7 @@ CREATE TABLE {schema}.message (
     payload       json,
     payload_bytes bytea
 ) WITH (autovacuum_vacuum_scale_factor = 0.05, vacuum_truncate = off);
+ALTER TABLE {schema}.message ALTER payload SET STORAGE EXTERNAL, ALTER payload_bytes SET STORAGE EXTERNAL;
 -- Reading a key asks for `seq + 0`, so that no statistics can talk the planner into the primary key.
 CREATE INDEX message_lane ON {schema}.message (lane, (seq + 0)) WHERE lane IS NOT NULL;
 CREATE INDEX message_unrouted ON {schema}.message (seq) WHERE routes = '{}';
