@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from relay.producer import enqueue as enqueue
     from relay.producer import enqueue_many as enqueue_many
     from relay.producer import replace as replace
+    from relay.transactions import AsyncTransaction as AsyncTransaction
+    from relay.transactions import Transaction as Transaction
 
 _MODULES = {
     "app": ["App"],
@@ -43,6 +45,7 @@ _MODULES = {
         "enqueue_many",
         "replace",
     ],
+    "transactions": ["AsyncTransaction", "Transaction"],
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 __all__ = list(_HOMES)

@@ -1,5 +1,6 @@
 """A host that has routes."""
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
@@ -91,10 +92,24 @@ class App(Host):
         self.instance(RelayOptions, self.relay_options)
         self.schedules = self._build_schedules()
         keeper = self._prepare_sources() if self.settings.names("sources") else Keeper
-        self.instance(Routing, Routing(self.routes, self._around, self.schedules, self.sources))
+        routing = self._with_transactions(Routing(self.routes, self._around, self.schedules, self.sources))
+        self.routes = routing.routes
+        self.instance(Routing, routing)
         # Declared last, so that it starts after the user's services and drains before they stop.
         self.service(per="supervisor")(keeper)
         self.service(per="worker", spare=True)(Dispatcher)
+
+    def _with_transactions(self, routing: Routing) -> Routing:
+        needs = {
+            route.name: self._registry.asked_by(route.target.function, route.target.given)
+            for route in routing.routes
+            if isinstance(route.target, Handler)
+        }
+        if "relay.transactions" not in sys.modules:  # reading an annotation that names one has loaded it
+            return routing
+        from relay.transactions.wiring import with_transactions
+
+        return with_transactions(self, routing, needs, self.relay_options)
 
     def _prepare_sources(self) -> type[Keeper]:
         from relay.sources import build_sources

@@ -34,6 +34,8 @@ class Handler:
     batch: int | None = None
     wrap: Callable[[Callable[[Any], Any]], Callable[[Any], Any]] | None = None
     """Goes round the whole call. Only a handler that may have to reply to a request has one."""
+    once: Callable[[Callable[[Any], Any], Scopes], Callable[[Any], Any]] | None = None
+    """Puts the call in a transaction, with its receipt. Only a handler that asks for that has one."""
 
     def __post_init__(self) -> None:
         name = getattr(self.function, "__name__", self.function)
@@ -57,6 +59,7 @@ class Handler:
     def bind(self, scopes: Scopes, around: Sequence[Around]) -> Callable[[Any], Any]:
         """A function of the message alone. One that needs nothing more is returned as it is."""
         call = self._bind(scopes, around)
+        call = self.once(call, scopes) if self.once else call
         return self.wrap(call) if self.wrap else call
 
     def _bind(self, scopes: Scopes, around: Sequence[Around]) -> Callable[[Any], Any]:

@@ -121,6 +121,24 @@ class Graph:
         return key
 
 
+class Survey(Graph):
+    """Notes each type that is asked for, and does not mind one that is yet to be registered."""
+
+    def __init__(self, providers: Mapping[object, Provider], instances: Collection[object]) -> None:
+        super().__init__(providers, instances)
+        self.asked: set[object] = set()
+
+    def node(self, key: object, chain: tuple[object, ...] = ()) -> Node:
+        return super().node(key, chain) if self._provides(key) else Node(key, "singleton")
+
+    def _key(self, fn: Callable[..., Any], parameter: inspect.Parameter) -> object:
+        try:
+            self.asked.add(key := super()._key(fn, parameter))
+        except TypeError:
+            return None
+        return key
+
+
 def refuse_scoped(needs: Needs, chain: tuple[object, ...]) -> None:
     """Something that lasts as long as the process would keep a scoped dependency past its clean-up."""
     for _, need in needs:

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from typing import Any
 
-from pool.dependencies.graph import Graph, Lifetime, Provider, name_of, refuse_scoped
+from pool.dependencies.graph import Graph, Lifetime, Provider, Survey, name_of, refuse_scoped
 from pool.errors import DependencyError
 
 Factory = Callable[..., Any]
@@ -58,6 +58,12 @@ class Registry:
     def requires(self, fn: Factory, *given: object) -> None:
         """Declares a function that will be passed to `Scopes.bind`, so that `check` covers it."""
         self._required.append((fn, given))
+
+    def asked_by(self, fn: Factory, *given: object) -> set[object]:
+        """The types that `fn` asks for, at any depth, whether or not they are registered."""
+        survey = Survey(*self.resolved({}))
+        survey.needs(fn, skip=len(given))
+        return survey.asked
 
     def check(self, *, builtins: Iterable[object] = (), services: Iterable[Factory] = ()) -> None:
         """Raises DependencyError for anything missing, circular or captive, without building a thing.

@@ -20,6 +20,11 @@ _BUILT_IN = [
 BUILT_IN = {scheme: (path, extra) for path, extra, schemes in _BUILT_IN for scheme in schemes.split()}
 
 
+def is_endpoints(to: str) -> bool:
+    """That is two routes rather than one destination: see `relay/endpoints/routes.py`."""
+    return to.strip().lower().rstrip(":/") == "endpoints"
+
+
 def find(to: str) -> type[Destination]:
     """Raises ValueError, whose text never quotes the address."""
     scheme = to.strip().partition(":")[0].lower()
@@ -42,7 +47,7 @@ def _plug_in(scheme: str) -> type[Destination]:
 
     installed = {entry.name.lower(): entry for entry in entry_points(group=ENTRY_POINT_GROUP)}
     if scheme not in installed:
-        known = ", ".join(f"{name}:" for name in sorted({*BUILT_IN, *installed}))
+        known = ", ".join(f"{name}:" for name in sorted({*BUILT_IN, "endpoints", *installed}))
         raise ValueError(f"to must start with one of: {known}")
     entry = installed[scheme]
     try:

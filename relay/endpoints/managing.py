@@ -49,6 +49,11 @@ class Endpoints:
             rows = session.rows("endpoints_list", None, route, tenant, state, limit, offset)
         return [row | {"url": mask(row["url"])} for row in rows]
 
+    def route(self, name: str | None = None) -> str:
+        """The route that `add` would use. It refuses a name that does not deliver to endpoints."""
+        with self._open() as session:
+            return _route(session, name)
+
     def get(self, id: Id) -> Row:
         """With its whole `url`, and its recent `attempts`, newest first."""
         with self._found(id) as (session, endpoint):

@@ -61,7 +61,7 @@ class KeeperWithSources(Keeper):
         log.info(
             "Reading from %s, which brings the database connections to %d",
             ", ".join(source.name for source in sources),
-            self._host.workers + 1 + len(sources),
+            self._host.workers * self._routing.worker_connections + 1 + len(sources),
             extra={"event": "sources.started"},
         )
         tables = [source for source in sources if isinstance(source, Table)]

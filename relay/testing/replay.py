@@ -186,6 +186,10 @@ class _Playing:
         delivery = arrival.delivery
         message = deepcopy(self._trial.messages[delivery.message])
         message.attempt = 1 + self._failures[delivery]
+        if getattr(self._trial.routes[delivery.route].target, "once", None):
+            if arrival.is_repeat:  # it would find its receipt
+                return True
+            message.seq = 0  # it is not from the log, so it takes none
         story, line = self._ending.story, len(self._ending.story)
         notes = [", again" * arrival.is_repeat, ", while the one above is running" * overlaps]
         story.append(f"  {delivery.route} gets message {delivery.message + 1}{''.join(notes)}: ")

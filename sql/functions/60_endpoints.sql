@@ -12,6 +12,14 @@ BEGIN
         FROM jsonb_each_text(headers) WHERE lower(key) = 'tenant');
 END $$;
 
+-- The endpoints' copies, in the log, of a key's messages. The planner inlines it.
+CREATE OR REPLACE FUNCTION {schema}.endpoint_copies(its_key text) RETURNS SETOF {schema}.message
+LANGUAGE sql STABLE AS $$
+    SELECT * FROM {schema}.message m
+    WHERE m.is_copy AND hashtext({schema}.original_key(m.key, m.headers)) = hashtext($1)
+        AND {schema}.original_key(m.key, m.headers) = $1
+$$;
+
 -- Copies each message for the endpoint in the same place of the other array, in that order.
 CREATE OR REPLACE FUNCTION {schema}.copy_for_endpoints(route_name text, seqs bigint[], endpoints uuid[])
 RETURNS void LANGUAGE plpgsql {pinned} AS $$
@@ -196,5 +204,7 @@ BEGIN
     END IF;
     RETURN NULL;
 END $$;
-CREATE OR REPLACE TRIGGER follow_endpoint AFTER DELETE OR UPDATE OF disabled_at, url ON {schema}.endpoint
-    FOR EACH ROW EXECUTE FUNCTION {schema}.follow_endpoint();
+-- Deferred, because intake would wait behind a run that an application's open transaction had locked.
+DROP TRIGGER IF EXISTS follow_endpoint ON {schema}.endpoint;
+CREATE CONSTRAINT TRIGGER follow_endpoint AFTER DELETE OR UPDATE OF disabled_at, url ON {schema}.endpoint
+    INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION {schema}.follow_endpoint();

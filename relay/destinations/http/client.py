@@ -3,7 +3,7 @@
 import asyncio
 import socket
 import ssl
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import cached_property
 from ipaddress import IPv4Address, IPv6Address, ip_address
 
@@ -13,6 +13,7 @@ from relay.destinations.network import TlsOptions, connecting, describe
 from relay.errors import Unreachable
 
 AddressCheck = Callable[[IPv4Address | IPv6Address], None]
+LookUp = Callable[[str], Awaitable[list[str]]]
 
 
 class HttpClient:
@@ -30,12 +31,14 @@ class HttpClient:
         max_idle: int,
         idle_seconds: float = 25.0,
         check_address: AddressCheck | None = None,
+        look_up: LookUp | None = None,
     ) -> None:
         self._tls = tls
         self._connect_timeout = connect_timeout
         self._max_idle = max_idle
         self._idle_seconds = idle_seconds
         self._check_address = check_address
+        self._look_up = look_up or _look_up
         self._idle: dict[Origin, list[Connection]] = {}  # least recently used first, at both levels
         self._idle_count = 0
         self._sweeper: asyncio.TimerHandle | None = None
@@ -123,9 +126,7 @@ class HttpClient:
             return await self._dial(origin, last)
 
     async def _resolve(self, origin: Origin) -> list[str]:
-        loop = asyncio.get_running_loop()
-        found = await loop.getaddrinfo(origin.host, origin.port, type=socket.SOCK_STREAM)
-        addresses = list(dict.fromkeys(str(entry[4][0]) for entry in found))
+        addresses = list(dict.fromkeys(await self._look_up(origin.host)))
         if self._check_address:
             for address in addresses:
                 self._check_address(ip_address(address))
@@ -147,3 +148,8 @@ class HttpClient:
     @cached_property
     def _tls_context(self) -> ssl.SSLContext:
         return self._tls.tls_context()
+
+
+async def _look_up(host: str) -> list[str]:
+    found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    return [str(entry[4][0]) for entry in found]

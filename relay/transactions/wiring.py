@@ -1,0 +1,86 @@
+"""Sets an app up for the handlers that ask for a transaction."""
+
+import time
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
+
+from pool import Host, StartError
+from relay.handlers import Handler
+from relay.options import RelayOptions
+from relay.routes import Route, Routing
+from relay.store.database import Database
+from relay.transactions.connections import AsyncTransaction, Transaction
+from relay.transactions.lender import Lender
+from relay.transactions.once import Once, current
+
+PRUNE_STEP = 2000
+PRUNE_EVERY = 2.0
+
+
+def with_transactions(
+    host: Host, routing: Routing, needs: Mapping[str, Collection[object]], options: RelayOptions
+) -> Routing:
+    """`needs` has the types that each handler asks for, at any depth."""
+    changed = {
+        route.name: _transactional(route, route.target, needs[route.name], options)
+        for route in routing.routes
+        if isinstance(route.target, Handler) and {Transaction, AsyncTransaction} & set(needs[route.name])
+    }
+    if not changed:
+        return routing
+    slots = sum(route.options.concurrency for route in changed.values())
+    most_open = min(slots, options.transactions + len(changed) - 1)
+
+    def lender() -> Iterator[Lender]:
+        made = Lender(options.transactions, most_open)
+        yield made
+        made.close_idle()
+
+    host.singleton(Lender, lender)
+    host.scoped(Transaction, current)
+    host.scoped(AsyncTransaction, current)
+    return replace(
+        routing,
+        routes=[changed.get(route.name, route) for route in routing.routes],
+        shared_connections=most_open,
+        duties=[*routing.duties, PruneReceipts],
+    )
+
+
+def _transactional(route: Route, handler: Handler, needs: Collection[object], options: RelayOptions) -> Route:
+    right, wrong = (AsyncTransaction, Transaction) if handler.is_async else (Transaction, AsyncTransaction)
+    if handler.batch:
+        raise StartError(
+            f"The handler {route.name} has both batch and a transaction, in which one message could not "
+            "fail alone. Remove one of them."
+        )
+    if wrong in needs:
+        raise StartError(
+            f"The handler {route.name} is {'async' if handler.is_async else 'a plain def'}, so it takes "
+            f"relay.{right.__name__} in place of relay.{wrong.__name__}."
+        )
+    once = Once(route.name, route.options.timeout, options, is_async=handler.is_async)
+    # More would only queue for a connection, with their timeouts running.
+    concurrency = min(route.options.concurrency, options.transactions)
+    return replace(
+        route, options=replace(route.options, concurrency=concurrency), target=replace(handler, once=once)
+    )
+
+
+class PruneReceipts:
+    """A duty of the parent."""
+
+    def __init__(self, database: Database) -> None:
+        self.due = 0.0
+        self._database = database
+        self._position = 0, 0
+
+    async def reconnected(self) -> None:
+        pass
+
+    async def step(self) -> None:
+        self.due = time.monotonic() + PRUNE_EVERY
+        route, seq = await self._database.one("receipts_prune", *self._position, PRUNE_STEP)
+        self._position = (0, 0) if route is None else (route, seq)
+        if route is not None:
+            self.due = 0.0
