@@ -11,6 +11,8 @@ MOST_COUNTED = 10_000
 SHORTEST_REST, LONGEST_REST = 2.0, 30.0
 REST_FOR_EACH_SECOND = 100
 """So counting takes about a hundredth of one connection's time."""
+MOST_REST_FOR_EACH_STEP = 0.25
+"""A count of few steps that took long was waiting for something else."""
 
 
 @dataclass(slots=True)
@@ -69,7 +71,9 @@ class Census:
             rows = await self._database.all("describe_routes", MOST_COUNTED)
             count.routes = {id: RouteState(self._owed[id], *state) for id, *state in rows}
             self.latest, now = count, time.monotonic()
-            self.due = now + min(max(REST_FOR_EACH_SECOND * (now - count.began), SHORTEST_REST), LONGEST_REST)
+            steps = self._page // PAGES_A_STEP
+            rest = min(REST_FOR_EACH_SECOND * (now - count.began), MOST_REST_FOR_EACH_STEP * steps)
+            self.due = now + min(max(rest, SHORTEST_REST), LONGEST_REST)
 
     async def _count_runs(self) -> None:
         rows = await self._database.all("count_runs", self._page, PAGES_A_STEP)

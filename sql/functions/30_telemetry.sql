@@ -32,10 +32,7 @@ BEGIN
         (SELECT max(position) FROM outbox WHERE deliver_at IS NULL OR deliver_at <= created_at) - min(position) + 1 END,
         min(created_at)
     INTO waiting, since
-    FROM (
-        SELECT position, created_at FROM outbox WHERE deliver_at IS NULL OR deliver_at <= created_at
-        ORDER BY position LIMIT most
-    ) ready;
+    FROM (SELECT position, created_at FROM ready_rows() LIMIT most) ready;
     SELECT waiting + count(*), greatest(date_part('epoch', now() - least(since, min(deliver_at))), 0)
     INTO waiting, oldest_seconds
     FROM (
@@ -67,6 +64,7 @@ DECLARE
         SELECT counted + 1 + floor((nth + random()) * stride)::bigint
         FROM generate_series(0, CASE WHEN counted IS NOT NULL THEN least(newest - counted, sample) - 1 END) nth);
 BEGIN
+    PERFORM set_config('synchronous_commit', 'off', true); -- figures are not worth a wait for the disk
     INSERT INTO traffic AS t
     SELECT route, date_bin('10 s', moment, '2000-01-01Z'),
         round(sum(taken)), sum(delivered), sum(failed), sum(dead), max(lag_seconds)

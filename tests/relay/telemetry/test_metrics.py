@@ -100,6 +100,7 @@ def test_counters_outlive_workers_and_two_hosts_add_up_in_traffic(project):
     scraper = Scraper(project)
     project.send(*range(30), topic="order.placed")
     scraper.wait_for({"delivered_total/orders": 30})
+    project.wait_until_settled()
     os.kill(project.worker_pids(scraper.host)[0], signal.SIGKILL)
     assert scraper.wait_for({"worker_exits_total/crashed": 1})["delivered_total/orders"] == 30
     project.send(*range(12), topic="order.placed")
