@@ -3,12 +3,13 @@
 import secrets
 import time
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pool import Stopping
 from relay.app import App
 from relay.destination import Destination
 from relay.dispatch.feed import Feed
+from relay.dispatch.pace import Window
 from relay.errors import RelayError, Unreachable
 from relay.message import Message
 from relay.routes import Route, definitions
@@ -29,7 +30,7 @@ class Attempt:
 
 class _WatchedFeed(Feed):
     def __init__(self, route: Route) -> None:
-        super().__init__(route.name, route.options, 1, Stopping())
+        super().__init__(route.name, route.options, 1, Window(1, 1, 0.0), Stopping())
         self.route = route
         self.errors: dict[Message, BaseException] = {}
 
@@ -48,7 +49,9 @@ class SerialWorker:
         self._app = app
         self._send = send
         self._database = Database(options.url, options.schema, options.database_timeout)
-        self._claims = Claims(self._database, f"test-{secrets.token_hex(4)}", definitions(app.routes), 3600)
+        # A rate limit goes by the real clock, and would leave messages that are due.
+        routes = [replace(route, options=replace(route.options, rate_limit=None)) for route in app.routes]
+        self._claims = Claims(self._database, f"test-{secrets.token_hex(4)}", definitions(routes), 3600)
         self._feeds = [_WatchedFeed(route) for route in app.routes]
         self._attempts: list[Attempt] = []
 

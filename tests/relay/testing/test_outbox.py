@@ -69,7 +69,7 @@ def test_run_due_follows_what_handlers_enqueue_with_dependencies_and_batches(app
         events.append(threading.current_thread() is threading.main_thread())
         relay.enqueue_many(conn, [("second", n) for n in range(3)])
 
-    @app.handler("second", batch=2)
+    @app.handler("second", batch=2, rate_limit="1/h")
     async def gather(messages):
         events.append([message.payload for message in messages])
 
