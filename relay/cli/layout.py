@@ -30,7 +30,7 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     room = shutil.get_terminal_size((160, 24)).columns
     for place, heading in enumerate(headings):
         most = max(room, NARROWEST_LAST_CELL) if place == len(headings) - 1 else WIDEST_CELL
-        column = _column(heading.upper(), [row[place] for row in cells], most)
+        column = _column(heading.upper().replace("_", " "), [row[place] for row in cells], most)
         room -= _width(click.unstyle(column[0])) + 2
         columns.append(column)
     return "\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True))
