@@ -1,12 +1,13 @@
 """Databases for every test.
 
 RELAY_TEST_DATABASE_URL names a server to use, as a superuser. Otherwise the tests start their own,
-from the binaries in RELAY_TEST_POSTGRES_BIN if that is set.
+from the binaries in RELAY_TEST_POSTGRES_BIN if that is set. With RELAY_TEST_POOLER=1, the commands
+that `project` runs reach it through PgBouncer.
 """
 
 import os
 import secrets
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from urllib.parse import urlsplit
 
 import psycopg
@@ -80,7 +81,11 @@ def db(database_url):
 def project(tmp_path, database_url, db):
     """A folder in which to run real `relay` commands against this test's database."""
     from tests.support.hosts import Project
+    from tests.support.pooler import Pooler
 
-    project = Project(tmp_path, database_url, db)
-    yield project
-    project.close()
+    with ExitStack() as stack:
+        if os.environ.get("RELAY_TEST_POOLER"):
+            database_url = stack.enter_context(Pooler(database_url, tmp_path)).url
+        project = Project(tmp_path, database_url, db)
+        yield project
+        project.close()

@@ -10,7 +10,10 @@ import textwrap
 from pathlib import Path
 
 import psutil
+import psycopg
 
+from relay.store.schema import migrate_sync
+from tests.support.clocks import clean_up_after
 from tests.support.waiting import wait_until
 
 # What every test app starts with. `note` appends to the file that `Project.notes` reads.
@@ -35,6 +38,16 @@ async def gate(name):
 """
 
 
+def inherited_environment():
+    return {k: v for k, v in os.environ.items() if not k.startswith(("RELAY_", "WEB_CONCURRENCY"))}
+
+
+def is_alive(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
 class RunningHost:
     def __init__(self, command, folder, environment, number):
         self._log, self._output = folder / f"host-{number}.log", folder / f"host-{number}.out"
@@ -44,6 +57,7 @@ class RunningHost:
                 start_new_session=True,
             )  # fmt: skip
         self.pid = self.process.pid
+        self._has_fake_clock = "FAKETIME_TIMESTAMP_FILE" in environment
 
     @property
     def log(self):
@@ -86,6 +100,9 @@ class RunningHost:
             with contextlib.suppress(psutil.NoSuchProcess):
                 self.signal_all(signal.SIGKILL)
             self.process.wait()
+        if self._has_fake_clock:
+            self._has_fake_clock = False
+            clean_up_after(self.pid)
 
 
 class Project:
@@ -93,8 +110,7 @@ class Project:
         self.folder = folder
         self.db = db
         self.hosts = []
-        inherited = {k: v for k, v in os.environ.items() if not k.startswith(("RELAY_", "WEB_CONCURRENCY"))}
-        self.environment = inherited | {"DATABASE_URL": database_url, "RELAY_WORKERS": "1"}
+        self.environment = inherited_environment() | {"DATABASE_URL": database_url, "RELAY_WORKERS": "1"}
 
     def write(self, name, text=""):
         (self.folder / name).write_text(textwrap.dedent(text))
@@ -122,14 +138,19 @@ class Project:
     def drain(self, *arguments, **settings):
         return self.cli("run", "--until-empty", *arguments, **settings)
 
-    def start(self, *arguments, wait=True, prefix=(), **settings):
+    def spawn(self, *arguments, prefix=(), clock=None, **settings):
+        """Starts any command, and does not wait for it."""
+        environment = self._environment(settings) | (clock.environment if clock else {})
+        command = [*prefix, sys.executable, "-m", "relay", *map(str, arguments)]
+        self.hosts.append(RunningHost(command, self.folder, environment, len(self.hosts)))
+        return self.hosts[-1]
+
+    def start(self, *arguments, wait=True, prefix=(), clock=None, **settings):
         """Starts `relay run`, and waits until its workers have joined."""
-        environment = self._environment(settings)
-        command = [*prefix, sys.executable, "-m", "relay", "run", *map(str, arguments)]
-        host = RunningHost(command, self.folder, environment, len(self.hosts))
-        self.hosts.append(host)
+        host = self.spawn("run", *arguments, prefix=prefix, clock=clock, **settings)
         if wait:
-            self.wait_until(lambda: len(self.worker_pids(host)) >= int(environment["RELAY_WORKERS"]))
+            workers = int(self._environment(settings)["RELAY_WORKERS"])
+            self.wait_until(lambda: len(self.worker_pids(host)) >= workers)
         return host
 
     def worker_pids(self, host):
@@ -178,6 +199,18 @@ class Project:
 
     def _environment(self, settings):
         return self.environment | {f"RELAY_{name.upper()}": str(value) for name, value in settings.items()}
+
+
+@contextlib.contextmanager
+def project_on(url, folder):
+    """A project on a server of the test's own. After a restart, `project.db` needs connecting again."""
+    migrate_sync(url)
+    project = Project(folder, url, psycopg.connect(url, autocommit=True))
+    try:
+        yield project
+    finally:
+        project.close()
+        project.db.close()
 
 
 def first_arrivals(notes):

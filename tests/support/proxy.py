@@ -1,4 +1,4 @@
-"""A TCP proxy on loopback, between a host and its database, whose links can be cut or frozen."""
+"""A TCP proxy on loopback, between a host and its database, whose links can be cut, slowed or frozen."""
 
 import asyncio
 import contextlib
@@ -13,6 +13,11 @@ class Proxy:
         self.freezing_new_links = False
         self.cut_after = None
         """Bytes. The next request that holds them reaches the server, and its reply is lost."""
+        self.freeze_after = None
+        """Bytes. The next request that holds them reaches the server, and nothing follows it either way."""
+        self.delay = 0.0
+        """Seconds that each piece waits, in each direction."""
+        self.links_asked_for = 0
         self._links = set()
         self._frozen = set()
         self._loop = asyncio.new_event_loop()
@@ -55,6 +60,7 @@ class Proxy:
     async def _serve(self, client_reader, client_writer):
         link, writers = asyncio.current_task(), [client_writer]
         self._links.add(link)
+        self.links_asked_for += 1
         if self.freezing_new_links:
             self._frozen.add(link)
         doomed = False
@@ -62,6 +68,12 @@ class Proxy:
         async def forward(reader, writer, is_request):
             nonlocal doomed
             while data := await reader.read(65536):
+                if self.delay:
+                    await asyncio.sleep(self.delay)
+                if is_request and self.freeze_after and self.freeze_after in data:
+                    self.freeze_after = None
+                    self._frozen.add(link)
+                    writer.write(data)
                 if is_request and self.cut_after and self.cut_after in data:
                     self.cut_after, doomed = None, True
                 if doomed and not is_request:
@@ -84,5 +96,6 @@ class Proxy:
                     )
         finally:
             self._links.discard(link)
+            self._frozen.discard(link)
             for writer in writers:
                 writer.transport.abort()

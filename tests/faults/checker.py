@@ -1,0 +1,249 @@
+"""Judges the folder that a fault run leaves. It imports nothing of the relay's, and opens no database.
+
+    run.json         the settings, the transactions that PostgreSQL kept, and the dead letters
+    produced         each transaction that a producer tried, with its messages
+    arrived.ROUTE    each message that a destination accepted, in order
+    started          each start of a slow job
+    faults, events   what was done to the system, and what its hosts logged
+
+All times are on the machine's monotonic clock.
+"""
+
+import json
+import math
+from bisect import bisect_right
+from collections import Counter, defaultdict
+from fnmatch import fnmatchcase
+from itertools import pairwise
+from typing import NamedTuple
+
+PROMISES = ["No loss", "No silent drop", "Order per key", "Isolation"]
+PROMISES += ["Few duplicates", "Drain", "Recovery", "Exact bytes"]
+RECORDED_WITHIN = 0.1
+RECONNECTED_WITHIN = 1.25
+EXITS_WITHIN = 3.0
+"""After `shutdown_timeout`."""
+CAUSE_NO_REPEAT = {"sigterm_storm", "rolling_deploy", "step_clock", "poison_message"}
+
+
+class Sent(NamedTuple):
+    topic: str
+    key: str
+    checksum: int
+    delay: float
+    transaction: int
+    place: int
+    began: float
+    committed_by: float
+    """Infinite where the producer never heard."""
+
+
+class Arrival(NamedTuple):
+    id: str
+    key: str
+    checksum: int
+    host: str
+    pid: int
+    at: float
+
+
+class Checker:
+    """`slack` is added to each bound on time, for a machine that everything shares."""
+
+    def __init__(self, folder, slack):
+        self.broken = {promise: [] for promise in PROMISES}
+        self.counts = Counter()
+        self.repeats = Counter()
+        """By the kind of fault that explains them."""
+        self.seconds = defaultdict(list)
+        self._folder, self._slack = folder, slack
+        self.run = json.loads((folder / "run.json").read_text())
+        self.faults = sorted(map(json.loads, self._lines("faults")), key=lambda fault: fault["began"])
+        self._events = list(map(json.loads, self._lines("events")))
+        self._harms = [fault for fault in self.faults if fault["kind"] not in CAUSE_NO_REPEAT] + [
+            {"kind": "poison_message", "scope": event["host"], "began": event["at"], "ended": event["at"]}
+            for event in self._events
+            if event["event"] == "poisoned"
+        ]
+        self._sent = self._read_produced()
+        for route in self.run["routes"]:
+            self._judge_route(route)
+        self._judge_unrouted()
+        self._judge_endings()
+        self._judge_deaths()
+        self._time_interrupted_jobs()
+
+    @property
+    def passed(self):
+        return not any(self.broken.values())
+
+    def _lines(self, name):
+        path = self._folder / name
+        return path.read_text().splitlines() if path.exists() else []
+
+    def _arrivals(self, name):
+        for line in self._lines(name):
+            id, key, checksum, host, pid, at = line.split(" ")
+            yield Arrival(id, key, int(checksum), host, int(pid), float(at))
+
+    def _break(self, promise, count, text):
+        self.counts[count] += 1
+        self.broken[promise].append(text)
+
+    def _time(self, what, seconds, promise=None, bound=math.inf):
+        self.seconds[what].append(seconds)
+        if seconds > bound + self._slack:
+            self._break(promise, "late", f"{what} after {seconds:.2f} s, and the bound is {bound:g} s")
+
+    def _read_produced(self):
+        kept, sent = set(self.run["committed"]), {}
+        for tried in map(json.loads, self._lines("produced")):
+            number, outcome = tried["number"], tried["outcome"]
+            if outcome != "in doubt" and (outcome == "committed") != (number in kept):
+                raise ValueError(
+                    f"The run is void: transaction {number} was {outcome}, says its producer alone."
+                )
+            self.counts["committed" if number in kept else "rolled back"] += len(tried["messages"])
+            self.counts["in doubt"] += outcome == "in doubt"
+            times = tried["began"], tried["ended"] if outcome == "committed" else math.inf
+            for place, (id, *fields) in enumerate(tried["messages"] if number in kept else ()):
+                sent[id] = Sent(*fields, number, place, *times)
+        return sent
+
+    def _judge_route(self, route):
+        topics = {sent.topic for sent in self._sent.values()}
+        topics = {topic for topic in topics if any(fnmatchcase(topic, p) for p in self.run["routes"][route])}
+        first, latest = {}, {}
+        for arrival in self._arrivals(f"arrived.{route}"):
+            sent, name = self._sent.get(arrival.id), f"{route}: {arrival.id}"
+            if sent is None or sent.topic not in topics:
+                self._break(
+                    "No loss", "uncommitted", f"{name} arrived, and was never committed for this route"
+                )
+                continue
+            if (arrival.checksum, arrival.key) != (sent.checksum, sent.key):
+                self._break("Exact bytes", "altered", f"{name} arrived with other bytes, or another key")
+            if sent.delay and arrival.at < sent.began + sent.delay - 0.01:
+                self._break("Order per key", "early", f"{name} arrived before it was due")
+            if arrival.id in first:
+                self._judge_repeat(route, latest.get(arrival.id, first[arrival.id]), arrival)
+                latest[arrival.id] = arrival
+            else:
+                first[arrival.id] = arrival
+        self.counts["deliveries"] += len(first)
+
+        dead = {id for its_route, id in self.run["dead"] if its_route == route}
+        self.counts["dead"] += len(dead)
+        for id, sent in self._sent.items():
+            if sent.topic in topics and id not in first and id not in dead:
+                promise = "No silent drop" if route == "late" else "No loss"
+                self._break(promise, "lost", f"{route}: {id} was committed, and never arrived")
+        for id in dead if route != "poison" else ():
+            self._break("Recovery", "wrongly dead", f"{route}: {id} is a dead letter, and did no harm")
+        self._judge_order(route, first)
+        if route == "coroutine":
+            self._time_flow(first)
+
+    def _judge_order(self, route, first):
+        newest, last_place = {}, {}
+        for id in first:
+            sent = self._sent[id]
+            if sent.key == "-":
+                continue
+            if sent.committed_by < newest.get(sent.key, 0) or sent.place < last_place.get(
+                (sent.key, sent.transaction), 0
+            ):
+                self._break("Order per key", "out of order", f"{route}: {id} was overtaken on key {sent.key}")
+            newest[sent.key] = max(sent.began, newest.get(sent.key, 0))
+            last_place[sent.key, sent.transaction] = sent.place
+
+    def _harm_near(self, scopes, at, before, after):
+        """The faults from `after` seconds before `at` until `before` seconds after it, nearest first."""
+        near = [
+            harm
+            for harm in self._harms
+            if harm["began"] - before - self._slack <= at <= harm["ended"] + after + self._slack
+            and harm["scope"] in scopes
+        ]
+        return sorted(near, key=lambda harm: abs(harm["began"] - at))
+
+    def _judge_repeat(self, route, earlier, later):
+        """One of the two must have arrived just before a fault that stops recording, or during it."""
+        self.counts["repeats"] += 1
+        for arrival in (earlier, later):
+            scopes = (arrival.host, "database", route)
+            if harms := self._harm_near(scopes, arrival.at, RECORDED_WITHIN, RECONNECTED_WITHIN):
+                self.repeats[harms[0]["kind"]] += 1
+                return
+        text = f"{route}: {later.id} arrived at {earlier.at} and at {later.at}, with no fault to explain it"
+        self._break("Few duplicates", "unexplained repeats", text)
+
+    def _time_flow(self, first):
+        times = sorted(arrival.at for arrival in first.values())
+        waits = [
+            (sent.committed_by, arrival.at - sent.committed_by)
+            for id, arrival in first.items()
+            if not (sent := self._sent[id]).delay and sent.committed_by < math.inf
+        ]
+        self.seconds["From commit to handler"] = [max(wait, 0) for _, wait in waits]
+        for fault in self.faults:
+            if fault["scope"] == "database" and (after := bisect_right(times, fault["ended"])) < len(times):
+                self._time("Deliveries resume once the database is back", times[after] - fault["ended"])
+            if fault["scope"] == "webhook" and fault["alone"]:
+                during = [wait for at, wait in waits if fault["began"] < at < fault["ended"]]
+                self._time(
+                    "Other routes deliver while a webhook hangs", max(during, default=0), "Isolation", 1
+                )
+
+    def _judge_unrouted(self):
+        waiting = sum(sent.topic == "unrouted" for sent in self._sent.values())
+        if waiting != self.run["unrouted"]:
+            text = f"{waiting} messages had no route, and relay status showed {self.run['unrouted']}"
+            self._break("No silent drop", "miscounted", text)
+        if not self.run["finished"]:
+            self._break("Recovery", "stalled", "work was still owed long after the last fault")
+
+    def _judge_endings(self):
+        for ending in [*(e for fault in self.faults for e in fault.get("endings", ())), *self.run["endings"]]:
+            if ending["survivors"]:
+                self._break("Drain", "orphans", f"{ending['survivors']} processes outlived their parent")
+            if ending["how"] == "by itself":
+                self._break("Recovery", "bad exits", f"a host ended by itself, with {ending['code']}")
+            elif ending["how"] == "drained":
+                bound = self.run["shutdown_timeout"] + EXITS_WITHIN
+                self._time("A drained host exits", ending["seconds"], "Drain", bound)
+                if ending["code"] != 0:
+                    self._break("Drain", "bad exits", f"a drained host exited with {ending['code']}")
+
+    def _judge_deaths(self):
+        causes = {"worker.crashed": {"kill_worker", "poison_message"}, "worker.stuck": {"freeze_worker"}}
+        for event in self._events:
+            if event["event"] in causes:
+                near = {harm["kind"] for harm in self._harm_near([event["host"]], event["at"], 0, 1)}
+                if not near & causes[event["event"]]:
+                    self._break("Recovery", "healthy workers lost", f"{event['host']}: {event['text']}")
+
+    def _time_interrupted_jobs(self):
+        starts = defaultdict(list)
+        for start in self._arrivals("started"):
+            starts[start.id].append(start)
+        finished = {(arrival.id, arrival.pid) for arrival in self._arrivals("arrived.job")}
+        kills = defaultdict(list)
+        for fault in self.faults:
+            for pid in fault.get("pids", ()) if fault["kind"].startswith("kill_") else ():
+                kills[pid].append(fault)
+        slowest = {}
+        for id, its_starts in starts.items():
+            for start, again in pairwise(its_starts):
+                for fault in kills[start.pid] if (id, start.pid) not in finished else ():
+                    if start.at - 1 < fault["began"] < again.at:
+                        slowest[fault["began"]] = max(again.at, slowest.get(fault["began"], 0))
+        for fault in self.faults:
+            if fault["began"] in slowest:
+                crashed = fault["kind"] == "kill_worker"
+                what = f"A {'killed worker' if crashed else 'vanished host'}'s messages move on"
+                seconds = slowest[fault["began"]] - fault["began"]
+                if fault["alone"]:
+                    self._time(what, seconds, "Recovery", 1 if crashed else self.run["heartbeat_timeout"] + 2)
+                else:
+                    self._time(f"{what}, amid other faults", seconds)

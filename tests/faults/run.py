@@ -1,0 +1,141 @@
+"""Plans the faults, injects them while producers write, and leaves the evidence in a folder."""
+
+import json
+import random
+import time
+from collections import Counter
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
+from contextlib import suppress
+from typing import NamedTuple
+
+from tests.faults import producers
+from tests.faults.faults import KINDS
+from tests.faults.world import HEARTBEAT_TIMEOUT, ROUTES, SHUTDOWN_TIMEOUT, WORKERS, World, watch_end
+from tests.support.waiting import wait_until
+
+MOST_AT_ONCE = 8
+ALONE_EVERY = 10
+CALM = 1.5
+"""Longer than the longest wait between tries to reconnect."""
+
+IS_CALM = """
+SELECT count(*) = %s AND bool_and(beat_at > now() - interval '1 s') AND NOT EXISTS (
+    SELECT FROM relay.run WHERE isfinite(due) AND (suspicion > 0 OR due < now() - interval '1 s'))
+FROM relay.heartbeat
+"""
+IS_DONE = "SELECT NOT EXISTS (SELECT FROM relay.outbox UNION ALL SELECT FROM relay.run WHERE isfinite(due))"
+
+
+class Step(NamedTuple):
+    kind: str
+    host: int
+    alone: bool
+    seed: int
+
+
+def plan(seed, faults, hosts):
+    """Every kind once, if there is room, and the rest by weight."""
+    chance = random.Random(seed)
+    kinds = chance.sample(list(KINDS), min(faults, len(KINDS)))
+    kinds += chance.choices(list(KINDS), [kind.weight for kind in KINDS.values()], k=faults - len(kinds))
+    chance.shuffle(kinds)
+    steps, seen = [], Counter()
+    for kind in kinds:
+        alone = KINDS[kind].timed and seen[kind] % ALONE_EVERY == 0
+        steps.append(Step(kind, chance.randrange(hosts), alone, chance.getrandbits(64)))
+        seen[kind] += 1
+    return steps
+
+
+def run(folder, *, seed, messages, faults, hosts, duration, progress=lambda text: None):
+    steps = plan(seed, faults, hosts)
+    with World(folder) as world:
+        world.start(hosts)
+        with world.admin() as admin:
+            admin.execute(producers.SCHEMA)
+            [version] = admin.execute("SHOW server_version").fetchone()
+        began, gap = time.monotonic(), duration / max(faults, 1)
+
+        def seconds_left():
+            return max(began + duration - time.monotonic(), len(steps) * gap)
+
+        url = world.producers_link.url
+        world.producers = producers.Producers(url, folder / "produced", seed, messages, seconds_left)
+        world.callback(world.producers.close)
+        with ThreadPoolExecutor(MOST_AT_ONCE) as threads:
+            under_way = set()
+            while steps:
+                # The last fifth is left for making up the time that the lone faults take.
+                time.sleep(max(began + 0.8 * (faults - len(steps)) * gap - time.monotonic(), 0))
+                while len(under_way) >= (1 if steps[0].alone else MOST_AT_ONCE):
+                    under_way = _reap(under_way)
+                if steps[0].alone:
+                    _inject_alone(world, steps.pop(0))
+                else:
+                    under_way.add(threads.submit(_inject, world, steps.pop(0)))
+                if (faults - len(steps)) % 50 == 0:
+                    sent = messages - world.producers.left
+                    progress(
+                        f"{time.monotonic() - began:4.0f} s: {faults - len(steps)} faults, {sent:,} messages"
+                    )
+            while under_way:
+                under_way = _reap(under_way)
+        wait_until(world.producers.is_done, duration + 120)
+        facts = {"seed": seed, "hosts": hosts, "postgres": version, "routes": ROUTES}
+        facts |= {"heartbeat_timeout": HEARTBEAT_TIMEOUT, "shutdown_timeout": SHUTDOWN_TIMEOUT}
+        facts |= _finish(world, patience=60 + duration / 4) | {"seconds": time.monotonic() - began}
+        (folder / "run.json").write_text(json.dumps(facts))
+
+
+def _reap(under_way):
+    done, under_way = wait(under_way, return_when=FIRST_COMPLETED)
+    for future in done:
+        future.result()
+    return under_way
+
+
+def _inject(world, step):
+    kind, host = KINDS[step.kind], world.hosts[step.host]
+    scope, target = (host.name, host) if kind.scope == "host" else (kind.scope, world)
+    with world.lock(scope):
+        record = {"kind": step.kind, "scope": scope, "alone": step.alone, "began": time.monotonic()}
+        kind.inject(target, random.Random(step.seed), record)
+        record["ended"] = time.monotonic()
+    with (world.folder / "faults").open("a") as faults:
+        faults.write(json.dumps(record) + "\n")
+
+
+def _inject_alone(world, step):
+    calm_at = time.monotonic() + CALM
+    _wait_for(world, 15, IS_CALM, len(world.hosts) * WORKERS)
+    time.sleep(max(calm_at - time.monotonic(), 0))
+    _inject(world, step)
+    time.sleep(0.5)
+    _wait_for(world, 15, IS_CALM, len(world.hosts) * WORKERS)
+
+
+def _wait_for(world, seconds, query, *parameters):
+    """Giving up is no error here: whatever has gone wrong is the checker's to find."""
+    with suppress(AssertionError):
+        wait_until(lambda: world.holds(query, *parameters) or time.sleep(0.2), seconds)
+
+
+def _finish(world, patience):
+    _wait_for(world, patience, IS_DONE)
+    unrouted = json.loads(world.cli("status", "--json"))["unrouted"]
+    endings = [watch_end(host.running, "drained", host.running.process.terminate) for host in world.hosts]
+    finished = world.holds(IS_DONE)
+    if finished:
+        world.cli("run", "--until-empty", FAULTS_LATE_ROUTE="1")
+    with world.admin() as admin:
+        committed = [number for (number,) in admin.execute("SELECT transaction FROM business")]
+        dead = admin.execute(
+            "SELECT name, d.id::text FROM relay.dead_letter d JOIN relay.route r ON r.id = d.route"
+        ).fetchall()
+    return {
+        "finished": finished,
+        "unrouted": unrouted,
+        "endings": endings,
+        "committed": committed,
+        "dead": dead,
+    }
