@@ -17,6 +17,8 @@ from relay.store.sql_files import fill, migrations, read_folder, statement
 # Waiting for a table lock makes producers queue behind us, so a step gives up quickly and tries again.
 LOCK_TIMEOUT = "SET LOCAL lock_timeout = '250ms'"
 LOCK_TRIES = 8
+# Hosts wait for the locks of these transactions, which a client that is cut off would hold for hours.
+IDLE_TIMEOUT = "SET LOCAL idle_in_transaction_session_timeout = '5s'"
 
 
 def latest_version() -> int:
@@ -68,6 +70,7 @@ def migrate(conn: psycopg.Connection, schema: str = "relay") -> int:
     for _ in range(LOCK_TRIES):
         try:
             with conn.transaction():
+                conn.execute(IDLE_TIMEOUT)
                 conn.execute(statement("lock_migrations", schema), [schema])
                 version = installed_version(conn, schema)
                 if version < latest_version():
@@ -85,6 +88,7 @@ def migrate(conn: psycopg.Connection, schema: str = "relay") -> int:
 def register(conn: psycopg.Connection, schema: str, definitions: bytes) -> None:
     """From now on these routes are owed the messages that match them."""
     with conn.transaction():
+        conn.execute(IDLE_TIMEOUT)
         conn.execute(statement("register", schema), [definitions.decode()])
 
 

@@ -2,7 +2,9 @@
 
 -- name: admin_settings
 SELECT set_config('jit', 'off', true), set_config('work_mem', '32MB', true),
-    set_config('lock_timeout', '10s', true), set_config('timezone', 'UTC', true);
+    set_config('lock_timeout', '10s', true), set_config('timezone', 'UTC', true),
+    -- Hosts wait for some of a command's locks, which one that is cut off would hold for hours.
+    set_config('idle_in_transaction_session_timeout', '5s', true);
 
 -- name: admin_clock
 SELECT clock_timestamp() AS now;
@@ -139,10 +141,14 @@ SELECT CASE WHEN $1::timestamptz IS NULL THEN 0 ELSE {schema}.seq_before($1) END
     CASE WHEN $2::timestamptz IS NULL THEN (SELECT coalesce(max(seq), 0) FROM {schema}.message)
         ELSE {schema}.seq_before($2) END AS upto;
 
--- name: log_summarise
+-- name: summarise_log
+-- For a host's retention duty.
+SELECT {schema}.summarise_log();
+
+-- name: log_summarise_now
 -- A role that may only read goes without, and reads more of the log.
 SELECT CASE WHEN NOT current_setting('transaction_read_only')::boolean
-    AND has_table_privilege({schema_text} || '.log_summary', 'INSERT') THEN {schema}.summarise_log() END;
+    AND has_table_privilege({schema_text} || '.log_summary', 'INSERT') THEN {schema}.summarise_log(hurry => true) END;
 
 -- name: log_seqs_of
 SELECT {schema}.seqs_of($1);
