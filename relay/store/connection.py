@@ -42,6 +42,9 @@ def parameters(url: str) -> dict[str, Any]:
         raise RelayError(
             "database_url has a port that is no number. Percent-encode a / or : in the password."
         )
+    # Only where there is a choice: PgBouncer goes on reporting a server as read-only after it no longer is.
+    if "," in str(given.get("host", "")):
+        given.setdefault("target_session_attrs", "read-write")
     return DEFAULTS | given | {"client_encoding": "utf8", "autocommit": True, "prepare_threshold": None}
 
 

@@ -27,7 +27,6 @@ class Database:
         self.on_notify: Callable[[], object] = lambda: None
         self.may_ask_for_notify = False
         self._parameters = parameters(url)
-        self._parameters.setdefault("target_session_attrs", "read-write")
         self._timeout = timeout
         self._conn: psycopg.AsyncConnection | None = None
         self._socket = -1

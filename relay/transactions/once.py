@@ -159,7 +159,7 @@ class Once:
 
     def _parameters(self, deadline: float) -> dict[str, Any]:
         limit = {"connect_timeout": max(math.floor(deadline - monotonic()), 2)}  # the least that libpq takes
-        return {"target_session_attrs": "read-write"} | parameters(self._options.url) | limit
+        return parameters(self._options.url) | limit
 
     def _opening(self, message: Message) -> str:
         """Two statements in one round trip, which leaves no room for bound parameters."""
