@@ -91,12 +91,13 @@ class App(Host):
                 self.requires(route.target.function, route.target.given)
         self.instance(RelayOptions, self.relay_options)
         self.schedules = self._build_schedules()
-        keeper = self._prepare_sources() if self.settings.names("sources") else Keeper
+        if self.settings.names("sources"):
+            self._prepare_sources()
         routing = self._with_transactions(Routing(self.routes, self._around, self.schedules, self.sources))
         self.routes = routing.routes
         self.instance(Routing, routing)
         # Declared last, so that it starts after the user's services and drains before they stop.
-        self.service(per="supervisor")(keeper)
+        self.service(per="supervisor")(Keeper)
         self.service(per="worker", spare=True)(Dispatcher)
 
     def _with_transactions(self, routing: Routing) -> Routing:
@@ -111,20 +112,19 @@ class App(Host):
 
         return with_transactions(self, routing, needs, self.relay_options)
 
-    def _prepare_sources(self) -> type[Keeper]:
+    def _prepare_sources(self) -> None:
         from relay.sources import build_sources
-        from relay.sources.services import KeeperWithSources, Sources
+        from relay.sources.services import Sources
 
         self.sources = build_sources(self.settings)
         if not self.sources:
-            return Keeper
+            return
         self.service(per="host")(Sources)
         if any(source.takes_requests for source in self.sources):
             from relay.sources.replies import Replies, with_replies
 
             self.routes = [with_replies(route, self.sources) for route in self.routes]
             self.service(per="worker", spare=True)(Replies)
-        return KeeperWithSources
 
     def _build_schedules(self) -> Sequence["Schedule"]:
         if not (self._crons or self.settings.names("schedules")):

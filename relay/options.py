@@ -1,5 +1,6 @@
 """The relay's settings. `docs/routes.md` describes each."""
 
+import re
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Literal
@@ -8,6 +9,7 @@ from pool import Duration, Secret, Size, parse_duration
 from relay.errors import RelayError
 
 MAX_CONCURRENCY = 10_000
+_SET = re.compile(r"\[!?(.[^]]{0,255})\]")
 
 
 def _require(holds: bool, complaint: str) -> None:
@@ -87,6 +89,12 @@ class RouteOptions:
 
     def __post_init__(self) -> None:
         _require(bool(self.topics) and all(self.topics), 'topics needs a pattern, such as "order.*"')
+        ranges = [
+            span for t in self.topics for inside in _SET.findall(t) for span in re.findall("(.)-(.)", inside)
+        ]
+        _require(
+            all(low <= high for low, high in ranges), "topics has a range that runs backwards: write [a-z]"
+        )
         _require(self.timeout > 0, "timeout must be more than 0")
         _require(0 < self.concurrency <= MAX_CONCURRENCY, f"concurrency must be 1 to {MAX_CONCURRENCY}")
         _require(self.max_attempts > 0, "max_attempts must be at least 1")

@@ -54,6 +54,10 @@ class Source:
         self.name = name
         self.options = options
 
+    async def is_empty(self, database: Database) -> bool:
+        """For `--until-empty`, which waits only for a source that can tell."""
+        return True
+
     async def check(self, database: Database) -> None:
         """Raise RelayError for what should keep the host from starting."""
 

@@ -67,7 +67,7 @@ class Keeper(BackgroundService):
         self._duties += [duty(self._database) for duty in routing.duties]
         self._duties.append(Schedules(self._database, routing))  # before UntilEmpty looks
         if options.until_empty:
-            self._duties.append(UntilEmpty(self._database, self._heartbeats, lifetime))
+            self._duties.append(UntilEmpty(self._database, self._heartbeats, lifetime, routing))
         health.add_check("ready", "database", self._is_connected)
         health.add_page("/metrics", Metrics(workers, tally, census, self._is_connected).render, CONTENT_TYPE)
 
@@ -85,7 +85,7 @@ class Keeper(BackgroundService):
             "Relaying to %s with %d workers, on %d database connections and one more after a crash",
             ", ".join(route.name for route in routes) or "no routes",
             self._host.workers,
-            self._host.workers * self._routing.worker_connections + 1,
+            self._host.workers * self._routing.worker_connections + 1 + len(self._routing.sources),
             extra={"event": "relay.started"},
         )
 

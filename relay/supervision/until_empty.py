@@ -5,6 +5,7 @@ import math
 import time
 
 from pool import Lifetime
+from relay.routes import Routing
 from relay.store.database import Database
 from relay.supervision.heartbeats import Heartbeats
 
@@ -16,7 +17,10 @@ PATIENCE = 10.0
 
 
 class UntilEmpty:
-    def __init__(self, database: Database, heartbeats: Heartbeats, lifetime: Lifetime) -> None:
+    def __init__(
+        self, database: Database, heartbeats: Heartbeats, lifetime: Lifetime, routing: Routing
+    ) -> None:
+        self._sources = routing.sources
         self.due = 0.0
         self._database = database
         self._heartbeats = heartbeats
@@ -31,6 +35,10 @@ class UntilEmpty:
         self.due = now + EVERY
         if not self._heartbeats.all_joined:
             return
+        # A table's rows move to the outbox in one transaction, so looking at it first misses none.
+        for source in self._sources:
+            if not await source.is_empty(self._database):
+                return
         intake, reachable, unreachable = await self._database.one("unfinished", self._heartbeats.route_ids)
         self._give_up_at = min(self._give_up_at, now + PATIENCE) if unreachable else math.inf
         if intake or reachable or (unreachable and now < self._give_up_at):

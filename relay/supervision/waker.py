@@ -58,7 +58,9 @@ class Waker:
         self._first_ready = first_ready
 
         now = time.monotonic()
-        seconds = POLL_EVERY_WHEN_NOTIFIED if self._asking and due_in != 0 and first_ready is None else POLL_EVERY
+        seconds = (
+            POLL_EVERY_WHEN_NOTIFIED if self._asking and due_in != 0 and first_ready is None else POLL_EVERY
+        )
         self.due = min(self.due, now + min(seconds, due_in or seconds))
         if self._asking and self._notifications > MOST_NOTIFIED:
             await self._database.one("stop_asking_for_notify")

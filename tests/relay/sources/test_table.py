@@ -99,7 +99,8 @@ def test_a_locked_row_holds_back_the_later_rows_of_its_key_alone(
         other.execute("SELECT FROM outbox WHERE payload IN ('1', '10') FOR UPDATE")
         sources.start(SOURCE)
         assert sources.stored(3) == [0, 11, 20]
-    assert sources.stored(8) == [0, 11, 20, 1, 2, 3, 4, 10]
+    # The keyless row may overtake, if the locks go between two looks.
+    assert [n for n in sources.stored(8)[3:] if n != 10] == [1, 2, 3, 4]
 
 
 def test_two_readers_at_once_move_each_row_once_and_in_order(sources, db, monkeypatch):
@@ -186,7 +187,7 @@ def test_until_empty_waits_for_the_table_and_delivers_it_in_order(project, db):
     lines = [json.loads(line) for line in done.stdout.splitlines()]
     assert [line["payload"] for line in lines] == list(range(3000))
     assert UUID(lines[0]["id"]) == first
-    assert "connections to 3" in done.stderr and "no sequence" in done.stderr
+    assert "on 3 database connections" in done.stderr and "no sequence" in done.stderr
     assert project.count("source_lease") == 0
 
 

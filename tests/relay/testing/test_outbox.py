@@ -207,9 +207,8 @@ def test_the_pages_tests_and_the_double_charge_example_pass_under_the_plugin(tmp
     environment = os.environ | {
         "RELAY_TEST_DATABASE_URL": server_url,
         "DATABASE_URL": "not to be used",
-        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
     }
-    command = ["-p", "relay.testing.plugin", "-c", "pytest.ini", "-s", ".", ROOT / "examples/double_charge"]
+    command = ["-c", "pytest.ini", "-s", ".", ROOT / "examples/double_charge"]
     done = subprocess.run(
         [sys.executable, "-m", "pytest", *command],
         cwd=tmp_path,

@@ -1,0 +1,24 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+jobs:
+  test:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    strategy:
+      fail-fast: false
+      matrix:
+        python: ["3.11", "3.13"]
+    container:
+      image: python:${{ matrix.python }}-bookworm
+      options: --init --shm-size 1g
+    steps:
+      - uses: actions/checkout@v4
+      - run: .ci/run
