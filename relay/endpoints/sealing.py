@@ -32,7 +32,7 @@ class Keyring:
         keys = [key.strip() for key in keys]
         if not keys or min(map(len, keys)) < SHORTEST_KEY:
             raise RelayError(
-                f"encryption_key must be set, to {SHORTEST_KEY} or more random characters. "
+                f"encryption_key must be set, to {SHORTEST_KEY} or more random characters with no comma. "
                 "Make one: openssl rand -base64 32"
             )
         self._wrong_key = InvalidTag

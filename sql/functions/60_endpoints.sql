@@ -208,3 +208,4 @@ END $$;
 DROP TRIGGER IF EXISTS follow_endpoint ON {schema}.endpoint;
 CREATE CONSTRAINT TRIGGER follow_endpoint AFTER DELETE OR UPDATE OF disabled_at, url ON {schema}.endpoint
     INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION {schema}.follow_endpoint();
+REVOKE EXECUTE ON FUNCTION {schema}.prepare_endpoint, {schema}.follow_endpoint FROM PUBLIC;

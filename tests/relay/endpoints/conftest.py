@@ -7,7 +7,7 @@ from relay.endpoints import Endpoints
 from relay.routes import definitions
 from tests.support.receiver import Receiver, reply
 
-KEY = "a key for tests, of 32 characters or more"
+KEY = "a key for tests that has 32 characters or more"
 
 
 class Customers:

@@ -6,6 +6,7 @@ from standardwebhooks import Webhook, WebhookVerificationError
 
 from relay.admin import Admin
 from relay.endpoints import Endpoints
+from tests.support.proxy import Proxy
 from tests.support.receiver import Receiver, reply
 
 
@@ -106,7 +107,7 @@ def test_a_disabled_endpoint_keeps_its_backlog_and_can_replay_what_it_missed(cus
 
 
 def test_an_endpoint_that_fails_for_long_is_disabled_whether_it_is_retried_or_held(customers):
-    customers.configure(disable_after=1, backoff_max=0.05, timeout=0.5)
+    customers.configure(disable_after=1, backoff_max=0.05)
     failing, held = customers.add("failing"), customers.add("held")
     customers.answer("failing", 500)
     customers.answer("held", 413)
@@ -173,6 +174,24 @@ def test_secrets_are_made_rotated_and_reencrypted_without_being_stored_in_the_cl
     customers.send(4)
     project.wait_until(lambda: "No encryption_key opens" in (endpoints.get(id)["last_error"] or ""))
     assert len(customers.requests("sql")) == 3
+
+
+def test_a_lost_database_is_no_endpoint_s_failure(customers):
+    customers.configure(max_attempts=1)
+    project, id = customers.project, customers.add("well")
+    with Proxy(customers.url) as proxy:
+        project.start(database_url=proxy.url)
+        for statement in b"sealed_previous_secret", b"fan_out", b"record_attempts":
+            proxy.cut_after = statement
+            customers.send(statement.decode(), key="a")
+            project.wait_until(lambda: not proxy.cut_after)
+            project.wait_until_settled()
+    assert list(dict.fromkeys(customers.got("well"))) == [
+        "sealed_previous_secret",
+        "fan_out",
+        "record_attempts",
+    ]
+    assert (customers.endpoints.get(id)["state"], project.count("dead_letter")) == ("active", 0)
 
 
 def test_an_open_transaction_on_the_endpoints_delays_no_delivery(customers):

@@ -44,6 +44,34 @@ def test_sql_cannot_store_a_plain_secret_or_hand_a_backlog_to_another_tenant(cus
             customers.project.db.execute(f"UPDATE relay.endpoint SET {change}")
 
 
+def test_a_role_with_rights_on_the_table_alone_can_manage_endpoints(customers):
+    db = customers.project.db
+    role = f"application_{db.info.dbname}"
+    with db.transaction(force_rollback=True):
+        db.execute(f"""
+            CREATE ROLE {role};
+            GRANT USAGE ON SCHEMA relay TO {role};
+            GRANT SELECT, INSERT, UPDATE, DELETE ON relay.endpoint TO {role};
+            SET LOCAL ROLE {role};
+            SET CONSTRAINTS ALL IMMEDIATE;
+            INSERT INTO relay.endpoint (route, url, disabled_at)
+            VALUES ('customers', 'https://example.com', now());
+            UPDATE relay.endpoint SET disabled_at = NULL, topics = '{{a.*}}'""")
+        assert db.execute("DELETE FROM relay.endpoint RETURNING likes").fetchall() == [(["a.%"],)]
+
+
+@pytest.mark.parametrize(("hard", "slots"), [(512, 224), (4096, 2000)])
+def test_slots_fit_the_limit_on_open_files_once_that_is_raised(customers, hard, slots):
+    script = f"""if True:
+        import resource, relay
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, {hard}))
+        app = relay.App()
+        app.check()
+        print(app.routes[1].options.concurrency, resource.getrlimit(resource.RLIMIT_NOFILE)[0])"""
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=customers.project.folder)
+    assert printed.split() == [b"%d" % slots, b"%d" % hard]
+
+
 def test_a_secret_opens_only_for_its_own_endpoint_and_key(customers):
     first, second = customers.add("a"), customers.add("b")
     customers.project.db.execute(
