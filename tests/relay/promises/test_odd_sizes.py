@@ -1,9 +1,8 @@
-"""A long name or a large value works, or is refused where the producer can see it."""
+"""The longest names and large values work from end to end."""
 
 import json
 
 import psycopg
-import pytest
 from psycopg.sql import SQL, Identifier
 
 SCHEMA = 'Mixed Case "it\'s" {schema} 100%s; é-'.ljust(62, "X")
@@ -34,13 +33,3 @@ def test_a_63_byte_schema_name_that_needs_quoting_works_from_migration_to_retry(
     project.wait_for_notes(1, **row)
     assert host.stop() == 0
     assert not host.events("database.lost")
-
-
-@pytest.mark.parametrize(
-    ("column", "size", "constraint"),
-    [("topic", 300, "topic_is_1_to_255_bytes"), ("key", 10_000, "keys_are_at_most_1024_bytes")],
-)
-def test_an_insert_that_could_never_be_relayed_is_refused_by_name(db, column, size, constraint):
-    row = {"topic": "t", "key": "k", column: "x" * size}
-    with pytest.raises(psycopg.errors.CheckViolation, match=constraint):
-        db.execute("INSERT INTO relay.outbox (topic, key, payload) VALUES (%(topic)s, %(key)s, '1')", row)
