@@ -41,7 +41,7 @@ def repeat(db, sql):
 
 def build(db, retained, pending):
     db.execute("SELECT relay.register(%s)", [ROUTE])
-    db.execute("SELECT relay.intake(1, 0)")
+    repeat(db, "SELECT more FROM relay.intake(1, 0)")
     db.execute(
         "INSERT INTO relay.message"
         " SELECT n, CASE WHEN n %% 10 = 0 THEN relay.lane_of('k' || n %% 1000) END, n * 470::bigint, at, at,"
@@ -74,11 +74,20 @@ def build(db, retained, pending):
 def time_summary(db):
     """The summary is all that these commands cost a running relay."""
     db.execute("TRUNCATE relay.log_summary")
-    seconds = timed(lambda: repeat(db, "SELECT relay.summarise_log()"))
+    seconds = timed(lambda: repeat(db, "SELECT relay.summarise_log(true)"))
     blocks, size = db.execute(
         "SELECT count(*), pg_size_pretty(pg_total_relation_size('relay.log_summary')) FROM relay.log_summary"
     ).fetchone()
     print(f"Summary: {seconds:.2f} s, {seconds / max(blocks, 1) / 8192 * 1e6:.2f} us a message, {size}")
+
+
+def time_intake(db):
+    """With far more to summarise than it is allowed to, as after minutes at full speed."""
+    db.execute("TRUNCATE relay.log_summary")
+    began, summarising = time.perf_counter(), 0.0
+    while db.execute("SELECT more FROM relay.intake(10000, 0)").fetchone()[0]:
+        summarising += timed(lambda: repeat(db, "SELECT relay.summarise_log()"))
+    print(f"Summarising took {summarising / (time.perf_counter() - began):.1%} of a busy intake's time")
 
 
 @contextmanager
@@ -134,8 +143,8 @@ def main():
         time_summary(db)
         if is_new:
             time_answers(db, server.url, "Pending in the outbox")
-            repeat(db, "SELECT more FROM relay.intake(10000, 0)")
-            repeat(db, "SELECT relay.summarise_log()")
+            time_intake(db)
+            repeat(db, "SELECT relay.summarise_log(true)")
             db.execute("VACUUM ANALYZE")
         time_answers(db, server.url, "Pending on a route")
 

@@ -84,6 +84,10 @@ def _as_of_now(session: Session, which: Which) -> Which:
 def _filter(session: Session, which: Which) -> list[object]:
     if isinstance(which.ids, str):
         raise RelayError("ids is a list. Write Which(ids=[id]).")
+    if which.error == "":  # an unset variable in a script
+        raise RelayError(
+            "The error to look for is empty, which every dead letter would match. Give some text."
+        )
     ids = None if which.ids is None else [message_id(given) for given in which.ids]
     if ids and (missing := session.rows("dead_missing", ids)):
         first = missing[0]["id"]

@@ -122,8 +122,8 @@ def _erase_once(session: Session, key: str, progress: Progress, *, force: bool) 
 
 
 def _summarise(session: Session) -> None:
-    """Hosts keep the summary. What they have not got to costs as much to summarise as to read twice."""
-    while session.value("log_summarise"):
+    """Hosts keep the summary. What they have not got to costs little more to summarise than to read."""
+    while session.value("log_summarise_now"):
         pass
 
 

@@ -27,13 +27,17 @@ CREATE OR REPLACE FUNCTION {schema}.unsummarised() RETURNS bigint LANGUAGE sql S
 RETURN coalesce((SELECT (max(block) + 1) << 13 FROM {schema}.log_summary), 0);
 
 -- One step, of a few milliseconds, of keeping `log_summary`. Returns whether another is worth taking at
--- once. The newest half a million messages are left out, since reading them is quick enough.
-CREATE OR REPLACE FUNCTION {schema}.summarise_log() RETURNS boolean LANGUAGE plpgsql {pinned} AS $$
+-- once. The newest half a million messages are left out, since reading them is quick enough. While
+-- intake is busy, all hosts together take five steps in two seconds, unless someone waits in a `hurry`.
+CREATE OR REPLACE FUNCTION {schema}.summarise_log(hurry boolean DEFAULT false) RETURNS boolean
+LANGUAGE plpgsql {pinned} SET enable_sort = off AS $$
 DECLARE
     start bigint := unsummarised();
     next_block bigint := (SELECT min(seq) >> 13 FROM message WHERE seq >= start);
+    newest bigint := (SELECT max(seq) FROM message);
+    lately timestamptz := now() - interval '2 s';
 BEGIN
-    IF (next_block < (SELECT max(seq) >> 13 FROM message) - 64) IS NOT TRUE THEN
+    IF (next_block < (newest >> 13) - 64) IS NOT TRUE THEN
         DELETE FROM log_summary WHERE block = ANY(ARRAY(
             SELECT block FROM log_summary
             WHERE block < (SELECT swept_seq >> 13 FROM sweep) AND NOT EXISTS (
@@ -41,30 +45,31 @@ BEGIN
             FOR UPDATE SKIP LOCKED));
         RETURN false;
     END IF;
-    -- Another host is at it.
-    IF NOT pg_try_advisory_xact_lock(lock_key('prune') + 16) THEN
+    IF NOT hurry AND (SELECT made_at > lately FROM log_summary ORDER BY block DESC OFFSET 4 LIMIT 1)
+        AND (SELECT taken_at > lately FROM message WHERE seq <= newest - 8192 ORDER BY seq DESC LIMIT 1) THEN
         RETURN false;
     END IF;
     INSERT INTO log_summary
-    SELECT next_block, coalesce(string_agg(ids, ''), ''), CASE WHEN count(*) <= 200 THEN array_agg(topic) END
+    SELECT next_block, now(), coalesce(ids, '{}'), (
+        SELECT CASE WHEN count(*) <= 200 THEN array_agg(topic) END FROM (SELECT DISTINCT unnest(topics) AS topic) t)
     FROM (
-        SELECT topic COLLATE "C", string_agg(int4send(uuid_hash(id)), '') AS ids FROM message
-        WHERE seq >= next_block << 13 AND seq < (next_block + 1) << 13 GROUP BY 1
-    ) by_topic
-    ON CONFLICT DO NOTHING;
+        SELECT array_agg(uuid_hash(id)) AS ids, array_agg(topic COLLATE "C") AS topics FROM message
+        WHERE seq >= next_block << 13 AND seq < (next_block + 1) << 13
+    ) whole
+    ON CONFLICT DO NOTHING; -- another host was at it too
     RETURN true;
 END $$;
 
 -- Where the log has a message with this id, and copies of it.
 CREATE OR REPLACE FUNCTION {schema}.seqs_of(wanted uuid) RETURNS bigint[] LANGUAGE plpgsql STABLE {pinned} AS $$
 DECLARE
-    mark bytea := int4send(uuid_hash(wanted));
+    mark integer := uuid_hash(wanted);
     start bigint := unsummarised();
 BEGIN
     RETURN ARRAY(
         SELECT seq FROM log_summary, LATERAL (
             SELECT seq FROM message WHERE seq >= block << 13 AND seq < (block + 1) << 13 AND id = wanted OFFSET 0
-        ) m WHERE position(mark IN ids) > 0
+        ) m WHERE mark = ANY(ids)
         UNION ALL
         SELECT seq FROM message WHERE seq >= start AND id = wanted);
 END $$;

@@ -17,24 +17,24 @@ async def work(message: relay.Message):
 """
 
 
-def test_a_script_sees_a_dead_letter_and_retries_it_without_a_terminal(project):
+def test_a_script_sees_a_dead_letter_and_retries_it_without_a_terminal(project, cli):
     project.app(REJECTS_UNTIL_MENDED)
     bad, _ = project.send("bad", "later", key="k")
     project.drain()
 
-    work = project.json("status")["routes"]["work"]
+    work = cli("status").json()["routes"]["work"]
     assert (work["pending"], work["in_flight"], work["dead"], work["paused"]) == (1, 0, 1, False)
-    [letter] = project.json("dead", "show", bad)
+    [letter] = cli("dead", "show", bad).json()
     assert (letter["payload"], letter["error"], letter["holds_key"]) == ("bad", "no such customer", True)
 
     project.write("mended")
     assert project.json("dead", "retry", "--route", "work")["retried"] == 1
-    project.json("routes", "pause", "work")
-    assert project.json("routes", "list")[0]["paused"]
-    project.json("routes", "resume", "work")
+    cli("routes", "pause", "work")
+    assert cli("routes", "list").json()[0]["paused"]
+    cli("routes", "resume", "work")
     project.drain()
     assert project.payloads() == ["bad", "later"]
-    assert project.json("dead", "list") == []
+    assert cli("dead", "list").json() == []
 
 
 @pytest.fixture
@@ -75,6 +75,7 @@ def test_nothing_is_resolved_without_a_choice_on_a_dry_run_or_with_one_wrong_id(
     assert "No dead letter" in cli("dead", "discard", letters["old"], str(uuid4()), exit_code=1).stderr
     assert "Did you mean billing?" in cli("dead", "retry", "--route", "biling", exit_code=1).stderr
     assert "neither a time" in cli("dead", "retry", "--since", "lately", exit_code=1).stderr
+    assert "is empty" in cli("dead", "discard", "--error", "", exit_code=1).stderr
     assert admin.dead.discard(Which(ids=[])) == 0
     assert admin.dead.count() == 4
 

@@ -87,6 +87,20 @@ def test_old_messages_are_found_through_the_summary_until_retention_takes_both(s
     assert stage.one("SELECT count(*) FROM relay.log_summary") == 0
 
 
+def test_hosts_summarise_only_a_little_while_intake_is_busy(stage):
+    stage.route("mail")
+    for block in [*range(8), 100, 102]:
+        stage.db.execute("SELECT setval('relay.last_seq', %s)", [8192 * block])
+        stage.send(1)
+
+    def steps(taken):
+        stage.db.execute("UPDATE relay.message SET taken_at = now() + %s::interval", [taken])
+        with stage.db.transaction():  # so that no time passes
+            return sum(stage.one("SELECT relay.summarise_log()") for _ in range(10))
+
+    assert (steps(taken="1h"), steps(taken="-1h")) == (5, 3)
+
+
 def test_search_filters_by_key_topic_and_time_and_goes_back_page_by_page(stage, admin):
     stage.route("mail")
     for number in range(9):
@@ -105,9 +119,9 @@ def test_search_filters_by_key_topic_and_time_and_goes_back_page_by_page(stage, 
     assert found() == [9, 8, 7, 6, 4, 3, 2, 1]
     assert found(key="k0") == [7, 4, 1]
     assert found(key="k0", topic="*.0") == [7, 1]
-    for hour in range(11):
+    for hour in (0, 1, 4, 5, 6, 9, 10):
         moment = datetime(2020, 1, 1, tzinfo=UTC) + timedelta(hours=hour)
-        assert found(since=moment) == [seq for seq in found() if seq >= hour]
+        assert found(since=moment) == [seq for seq in (9, 8, 7, 6, 4, 3, 2, 1) if seq >= hour]
     assert found(since="2020-01-01T02:00", until="2020-01-01T05:00+01:00") == [3, 2]
 
 

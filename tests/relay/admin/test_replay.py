@@ -53,6 +53,11 @@ def test_a_live_message_waits_behind_one_batch_and_retention_waits_for_the_repla
     wait_until(lambda: stage.one("SELECT count(*) FROM relay.outbox"))
     stage.db.execute("SELECT relay.prune(0, 0, 60, 10000)")
     stage.send("live")
+    snapshots = stage.db.execute(
+        "SELECT backend_xmin FROM pg_stat_activity"
+        " WHERE datname = current_database() AND query ~ 'xact_lock_shared' AND pid <> pg_backend_pid()"
+    )
+    assert snapshots.fetchall() == [(None,)]  # holding retention back holds no vacuum back
 
     delivered = []
     wait_until(lambda: delivered.extend(stage.deliver("mail")) or len(delivered) == 1001)

@@ -14,6 +14,7 @@ from psycopg.conninfo import make_conninfo
 from relay.admin import Admin, doctor
 from relay.admin.wording import age
 from relay.cli import main
+from tests.support.pooler import Pooler
 from tests.support.waiting import wait_until
 
 OPERATING = ["status", "doctor", "show", "tail", "dead", "replay", "routes", "erase", "dashboard"]
@@ -160,6 +161,12 @@ def test_a_role_that_may_only_read_can_look_and_learns_that_its_connections_run_
             assert "5 of the 5" in wait_until(lambda: findings(Admin(url)).get("connections")).cause
     finally:
         stage.db.execute(f"DROP ROLE {role}")
+
+
+def test_doctor_notices_a_pooler_and_works_through_it(stage, tmp_path):
+    stage.route("mail")
+    with Pooler(stage.url, tmp_path) as pooler:
+        assert list(findings(Admin(pooler.url))) == ["pooler"]
 
 
 def test_doctor_reports_a_missing_schema_and_a_missing_database(cli, database_url):
