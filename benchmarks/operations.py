@@ -21,6 +21,7 @@ import psycopg
 from relay.admin import Admin
 from relay.embedded import EmbeddedPostgres
 from relay.store.schema import migrate_sync
+from relay.supervision import retention
 
 PAYLOAD = "json_build_object('n', n, 'filler', repeat('x', 225))"
 ROUTE = '[{"name": "billing", "topics": ["*"], "ordered": true, "dead_holds_key": true}]'
@@ -84,9 +85,12 @@ def time_summary(db):
 def time_intake(db):
     """With far more to summarise than it is allowed to, as after minutes at full speed."""
     db.execute("TRUNCATE relay.log_summary")
-    began, summarising = time.perf_counter(), 0.0
+    began = last_turn = time.perf_counter()
+    summarising = 0.0
     while db.execute("SELECT more FROM relay.intake(10000, 0)").fetchone()[0]:
-        summarising += timed(lambda: repeat(db, "SELECT relay.summarise_log()"))
+        if time.perf_counter() - last_turn >= retention.EVERY:
+            summarising += timed(lambda: repeat(db, "SELECT relay.summarise_log()"))
+            last_turn = time.perf_counter()
     print(f"Summarising took {summarising / (time.perf_counter() - began):.1%} of a busy intake's time")
 
 

@@ -28,14 +28,17 @@ RETURN coalesce((SELECT (max(block) + 1) << 13 FROM {schema}.log_summary), 0);
 
 -- One step, of a few milliseconds, of keeping `log_summary`. Returns whether another is worth taking at
 -- once. The newest half a million messages are left out, since reading them is quick enough. While
--- intake is busy, all hosts together take five steps in two seconds, unless someone waits in a `hurry`.
+-- intake is busy, all hosts together spend about 1% of the time on it, unless someone waits in a `hurry`.
 CREATE OR REPLACE FUNCTION {schema}.summarise_log(hurry boolean DEFAULT false) RETURNS boolean
 LANGUAGE plpgsql {pinned} SET enable_sort = off AS $$
 DECLARE
     start bigint := unsummarised();
     next_block bigint := (SELECT min(seq) >> 13 FROM message WHERE seq >= start);
     newest bigint := (SELECT max(seq) FROM message);
-    lately timestamptz := now() - interval '2 s';
+    began timestamptz := clock_timestamp();
+    lately timestamptz := began - interval '2 s';
+    busy boolean;
+    rested timestamptz;
 BEGIN
     IF (next_block < (newest >> 13) - 64) IS NOT TRUE THEN
         DELETE FROM log_summary WHERE block = ANY(ARRAY(
@@ -45,13 +48,15 @@ BEGIN
             FOR UPDATE SKIP LOCKED));
         RETURN false;
     END IF;
-    IF NOT hurry AND (SELECT made_at > lately FROM log_summary ORDER BY block DESC OFFSET 4 LIMIT 1)
-        AND (SELECT taken_at > lately FROM message WHERE seq <= newest - 8192 ORDER BY seq DESC LIMIT 1) THEN
+    busy := NOT hurry AND (SELECT taken_at > lately FROM message WHERE seq <= newest - 8192 ORDER BY seq DESC LIMIT 1);
+    rested := greatest((SELECT rest_until FROM log_summary ORDER BY block DESC LIMIT 1), lately);
+    IF busy AND rested > began THEN
         RETURN false;
     END IF;
     INSERT INTO log_summary
-    SELECT next_block, now(), coalesce(ids, '{}'), (
-        SELECT CASE WHEN count(*) <= 200 THEN array_agg(topic) END FROM (SELECT DISTINCT unnest(topics) AS topic) t)
+    SELECT next_block, CASE WHEN busy THEN rested + 100 * (clock_timestamp() - began) ELSE began END,
+        coalesce(ids, '{}'),
+        (SELECT CASE WHEN count(*) <= 200 THEN array_agg(topic) END FROM (SELECT DISTINCT unnest(topics) AS topic) t)
     FROM (
         SELECT array_agg(uuid_hash(id)) AS ids, array_agg(topic COLLATE "C") AS topics FROM message
         WHERE seq >= next_block << 13 AND seq < (next_block + 1) << 13

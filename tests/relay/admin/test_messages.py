@@ -87,18 +87,18 @@ def test_old_messages_are_found_through_the_summary_until_retention_takes_both(s
     assert stage.one("SELECT count(*) FROM relay.log_summary") == 0
 
 
-def test_hosts_summarise_only_a_little_while_intake_is_busy(stage):
+def test_summarising_rests_only_while_intake_is_busy(stage):
     stage.route("mail")
     for block in [*range(8), 100, 102]:
         stage.db.execute("SELECT setval('relay.last_seq', %s)", [8192 * block])
         stage.send(1)
+    stage.db.execute("UPDATE relay.message SET taken_at = now() + interval '1h'")
 
-    def steps(taken):
-        stage.db.execute("UPDATE relay.message SET taken_at = now() + %s::interval", [taken])
-        with stage.db.transaction():  # so that no time passes
-            return sum(stage.one("SELECT relay.summarise_log()") for _ in range(10))
-
-    assert (steps(taken="1h"), steps(taken="-1h")) == (5, 3)
+    assert stage.one("SELECT relay.summarise_log()")
+    stage.db.execute("UPDATE relay.log_summary SET rest_until = now() + interval '1h'")
+    assert not stage.one("SELECT relay.summarise_log()")
+    stage.db.execute("UPDATE relay.message SET taken_at = now() - interval '1h'")
+    assert sum(stage.one("SELECT relay.summarise_log()") for _ in range(10)) == 7
 
 
 def test_search_filters_by_key_topic_and_time_and_goes_back_page_by_page(stage, admin):
