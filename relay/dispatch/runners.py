@@ -13,6 +13,8 @@ from relay.message import Message
 WATCH_EVERY = 0.05
 GRACE = 2.0
 """How long past its timeout an attempt may take to end, before its worker counts as stuck."""
+LONGEST_GAP = 0.25
+"""Of a longer gap between two looks the rest is not counted, since the attempt could not run either."""
 
 
 @dataclass
@@ -33,7 +35,7 @@ class Shift:
 class Runner:
     """Delivers one message or batch after another. It owns the slots from `slot` on, one for each."""
 
-    __slots__ = ("message", "route", "slot", "task", "timed_out")
+    __slots__ = ("message", "missed", "overdue", "route", "slot", "task", "timed_out")
 
     def __init__(self, route: str, slot: int) -> None:
         self.route = route
@@ -41,6 +43,8 @@ class Runner:
         self.message: Message | None = None
         self.task: asyncio.Task[None] | None = None
         self.timed_out = False
+        self.missed = self.overdue = 0.0
+        """The last deadline that it missed, and for how long it has been watched since."""
 
     def log_fields(self) -> Mapping[str, object]:
         return {"route": self.route} | ({"message_id": self.message.id_text} if self.message else {})
@@ -59,7 +63,7 @@ class Runners:
         self._free_slots = list(range(0, feed.slots - self._width + 1, self._width))
         self._loop = asyncio.get_running_loop()
         self._watch: asyncio.TimerHandle | None = None
-        self._busy_seconds = self._busy_since = 0.0
+        self._busy_seconds = self._busy_since = self._looked_at = 0.0
         self._counted = 0
         self._retired = False
 
@@ -84,8 +88,7 @@ class Runners:
         self._counted = finished
 
     def stuck(self) -> list[Runner]:
-        overdue = time.monotonic() - GRACE
-        return [runner for runner in self.active if 0.0 < self._marks.deadlines[runner.slot] < overdue]
+        return [r for r in self.active if r.overdue >= GRACE and r.missed == self._marks.deadlines[r.slot]]
 
     def _may_start(self) -> bool:
         return bool(self.feed.ledger.ready and self._free_slots) and time.monotonic() < self._shift.lease()
@@ -120,9 +123,13 @@ class Runners:
 
     def _check_deadlines(self) -> None:
         now = time.monotonic()
+        watched, self._looked_at = min(now - self._looked_at, LONGEST_GAP), now
         for runner in self.active:
-            if not runner.timed_out and 0.0 < self._marks.deadlines[runner.slot] < now:
-                self.interrupt(runner)
+            if 0.0 < (deadline := self._marks.deadlines[runner.slot]) < now:
+                runner.overdue = runner.overdue + watched if deadline == runner.missed else 0.0
+                runner.missed = deadline
+                if not runner.timed_out:
+                    self.interrupt(runner)
         if not self._retired and (stuck := self.stuck()):
             self._retired = True
             message = stuck[0].message

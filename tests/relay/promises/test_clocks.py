@@ -3,6 +3,8 @@
 import signal
 import time
 
+import pytest
+
 from tests.support.clocks import FakeClock
 
 APP = """
@@ -53,3 +55,35 @@ def test_schedules_resume_on_a_host_that_was_suspended_and_taken_for_dead(projec
     before = len(project.notes(pid=worker))
     sleeper.signal_all(signal.SIGCONT)
     project.wait_for_notes(before + 2, pid=worker)
+
+
+@pytest.mark.parametrize("pause", ["a held GIL", "a suspension"])
+def test_a_pause_that_outlasts_other_works_timeout_does_not_make_its_worker_stuck(project, pause):
+    project.app("""
+    import ctypes
+
+    @app.handler("test", timeout=1, backoff=0.01)
+    async def waits(message):
+        note(message)
+        await gate("go")
+
+    @app.handler("compute", timeout=100)
+    async def computes(message):
+        ctypes.PyDLL(None).sleep(4)
+    """)
+    host = project.start()
+    workers = project.worker_pids(host)
+    project.send(1)
+    project.wait_for_notes(1)
+    if pause == "a suspension":
+        host.signal_all(signal.SIGSTOP)
+        time.sleep(3.2)
+        host.signal_all(signal.SIGCONT)
+    else:
+        project.send(2, topic="compute")
+    project.wait_for_notes(2)
+    project.write("go")
+    project.wait_until_settled()
+    assert host.stop() == 0
+    assert {note["pid"] for note in project.notes()} == set(workers)
+    assert not host.events("worker.stuck")
