@@ -35,13 +35,18 @@ def fault(scope, weight, timed=False):
 
 
 def a_worker(host, chance):
+    """The one that started a job last, and so has the most to lose."""
+
     def workers():
         with suppress(psutil.NoSuchProcess):
             return [
                 child for child in host.running.descendants() if "spawn_main" in " ".join(child.cmdline())
             ]
 
-    return chance.choice(wait_until(workers))
+    found = wait_until(workers)
+    return max(
+        chance.sample(found, len(found)), key=lambda worker: host.recent_jobs().rfind(f" {worker.pid} ")
+    )
 
 
 def briefly_or_past_the_heartbeat(chance):
@@ -218,6 +223,13 @@ def exhaust_connections(world, chance, record):
         for link in links:
             link.delay = 0
         time.sleep(chance.uniform(0.5, 1.5))
+
+
+@fault("snapshot", 15)
+def hold_old_snapshot(world, chance, record):
+    with suppress(psycopg.OperationalError), world.admin() as admin:  # another fault may end it
+        admin.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT FROM relay.run")
+        time.sleep(chance.uniform(1, 4))
 
 
 def spoil_webhook(world, mood, seconds):

@@ -3,7 +3,6 @@
 import json
 import random
 import time
-from collections import Counter
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from contextlib import suppress
 from typing import NamedTuple
@@ -13,8 +12,9 @@ from tests.faults.faults import KINDS
 from tests.faults.world import HEARTBEAT_TIMEOUT, ROUTES, SHUTDOWN_TIMEOUT, WORKERS, World, watch_end
 from tests.support.waiting import wait_until
 
-MOST_AT_ONCE = 8
-ALONE_EVERY = 10
+MOST_AT_ONCE = 16
+ROUND = 125
+"""Faults. Each round opens with one of each timed kind, alone."""
 CALM = 1.5
 """Longer than the longest wait between tries to reconnect."""
 
@@ -39,11 +39,12 @@ def plan(seed, faults, hosts):
     kinds = chance.sample(list(KINDS), min(faults, len(KINDS)))
     kinds += chance.choices(list(KINDS), [kind.weight for kind in KINDS.values()], k=faults - len(kinds))
     chance.shuffle(kinds)
-    steps, seen = [], Counter()
-    for kind in kinds:
-        alone = KINDS[kind].timed and seen[kind] % ALONE_EVERY == 0
-        steps.append(Step(kind, chance.randrange(hosts), alone, chance.getrandbits(64)))
-        seen[kind] += 1
+    steps = []
+    for start in range(0, faults, ROUND):
+        rest = kinds[start : start + ROUND]
+        lone = [rest.pop(rest.index(kind)) for kind in KINDS if KINDS[kind].timed and kind in rest]
+        for place, kind in enumerate(lone + rest):
+            steps.append(Step(kind, chance.randrange(hosts), place < len(lone), chance.getrandbits(64)))
     return steps
 
 
@@ -106,11 +107,10 @@ def _inject(world, step):
 
 
 def _inject_alone(world, step):
-    calm_at = time.monotonic() + CALM
+    time.sleep(CALM)
     _wait_for(world, 15, IS_CALM, len(world.hosts) * WORKERS)
-    time.sleep(max(calm_at - time.monotonic(), 0))
     _inject(world, step)
-    time.sleep(0.5)
+    time.sleep(0.3)
     _wait_for(world, 15, IS_CALM, len(world.hosts) * WORKERS)
 
 

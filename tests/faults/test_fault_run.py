@@ -1,5 +1,6 @@
 """A minute of the fault run, and proof that its checker can fail: each test spoils that run's evidence."""
 
+import fcntl
 import json
 import os
 import shutil
@@ -15,26 +16,30 @@ from tests.faults.faults import KINDS
 from tests.faults.run import plan
 from tests.support.pages import ROOT
 
-pytestmark = [pytest.mark.timeout(600), pytest.mark.xdist_group("faults")]
+pytestmark = pytest.mark.timeout(600)
 
 SLACK = 20
 """The bounds on time are for `python -m tests.faults` to judge, on a machine with nothing else to do."""
+OPTIONS = f"--messages 15000 --faults 30 --duration 40 --slack {SLACK}"
 
 
 @pytest.fixture(scope="module")
 def minute(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("faults") / "run"
-    options = ["--messages", "20000", "--faults", "30", "--duration", "40", "--slack", str(SLACK)]
-    command = [sys.executable, "-m", "tests.faults", *options, "--keep", folder]
-    with subprocess.Popen(
-        command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-    ) as run:
-        try:
-            output = run.communicate()[0]
-        finally:
-            run.terminate()
+    """Made once, however many processes share the tests."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "fault-run"
+    with folder.with_suffix(".log").open("a") as log:
+        fcntl.flock(log, fcntl.LOCK_EX)
+        if not folder.exists():
+            command = [sys.executable, "-m", "tests.faults", *OPTIONS.split(), "--keep", folder]
+            with subprocess.Popen(command, cwd=ROOT, stdout=log, stderr=log) as run:
+                try:
+                    log.write(f"Exit code {run.wait()}")
+                finally:
+                    run.terminate()
+    output = folder.with_suffix(".log").read_text()
     assert (folder / "run.json").exists(), output
-    return folder, run.returncode, output
+    return folder, output
 
 
 @pytest.fixture
@@ -66,11 +71,11 @@ def broken(folder):
 
 
 def test_every_promise_is_kept_through_every_kind_of_fault(minute):
-    folder, code, output = minute
-    assert code == 0, output
+    folder, output = minute
+    assert output.endswith("Exit code 0"), output
     checker = Checker(folder, SLACK)
     assert {fault["kind"] for fault in checker.faults} == set(KINDS)
-    assert checker.counts["deliveries"] > checker.counts["committed"] >= 20_000
+    assert checker.counts["deliveries"] > checker.counts["committed"] >= 15_000
     assert checker.counts["rolled back"] and checker.counts["in doubt"] and checker.counts["dead"]
 
 

@@ -157,6 +157,11 @@ class Host:
             assert time.monotonic() < give_up_at, new.log
             time.sleep(0.3)  # it has refused to start on a database that is full or read-only
 
+    def recent_jobs(self):
+        with (self._world.folder / "started").open("a+") as started:
+            started.seek(max(started.tell() - 4000, 0))
+            return started.read()
+
 
 def watch_end(running, how, end):
     """Calls `end`, which makes the host exit, and returns the evidence."""
