@@ -1,5 +1,7 @@
 """Steers routes, and takes their backlogs away."""
 
+from collections.abc import Iterator
+
 from relay.admin.session import Opener, Progress, Row, Session, unreported
 from relay.admin.wording import counted
 from relay.errors import RelayError
@@ -60,16 +62,11 @@ class Routes:
 
     def purge(self, name: str, progress: Progress = unreported) -> int:
         """Drops what is pending now. Dead letters and messages in flight stay. Returns how many."""
+        total = 0
         with self._open() as session:
-            route = session.route(name)["id"]
-            total: int = session.value("routes_drop_copies", route)
-            progress(total)
-            upto = session.row("log_span", None, None)["upto"]
-            step: Row = {"at_lane": FIRST_LANE, "at_seq": 0}
-            while step["at_lane"] is not None:
-                step = session.row("routes_purge_step", route, upto, STEP, step["at_lane"], step["at_seq"])
-                total += step["purged"]
-                progress(step["purged"])
+            for purged in _purge_steps(session, session.route(name)["id"]):
+                total += purged
+                progress(purged)
         return total
 
     def check_removable(self, name: str) -> None:
@@ -87,6 +84,19 @@ class Routes:
                 if step["outcome"] == "done":
                     return total
         raise _still_served(name)
+
+
+def _purge_steps(session: Session, route: int) -> Iterator[int]:
+    yield session.value("routes_drop_copies", route)
+    _, upto = session.span(None, None)
+    step: Row = {"at_lane": FIRST_LANE}
+    while step["at_lane"] is not None:
+        step = session.row("routes_purge_short_runs", route, upto, STEP // 3, step["at_lane"])
+        yield step["purged"]
+    step = {"at_lane": FIRST_LANE, "at_seq": 0}
+    while step["at_lane"] is not None:
+        step = session.row("routes_purge_step", route, upto, STEP, step["at_lane"], step["at_seq"])
+        yield step["purged"]
 
 
 def _removable(session: Session, name: str) -> Row:

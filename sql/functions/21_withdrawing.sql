@@ -34,6 +34,29 @@ BEGIN
     END IF;
 END $$;
 
+-- A quick first pass for `purge_step`, which would take a million keys one at a time. Of the next `step`
+-- runs from `at_lane`, it withdraws those that are short and need no care. `at_lane` is NULL at the end.
+CREATE OR REPLACE FUNCTION {schema}.purge_short_runs(
+    route_id integer, upto bigint, step integer, INOUT at_lane bigint, OUT purged integer
+) LANGUAGE plpgsql {pinned} AS $$
+DECLARE
+    last_lane bigint := (
+        SELECT max(lane) FROM (SELECT lane FROM run WHERE route = route_id AND lane >= at_lane ORDER BY lane LIMIT step) next);
+    places tid[];
+    seqs bigint[];
+BEGIN
+    PERFORM lock_for_operator();
+    places := ARRAY(
+        SELECT ctid FROM run WHERE route = route_id AND lane BETWEEN at_lane AND last_lane
+            AND worker IS NULL AND due < 'infinity' AND last_seq <= upto AND size <= 5
+        FOR UPDATE SKIP LOCKED);
+    WITH gone AS (DELETE FROM run WHERE ctid = ANY(places) RETURNING *)
+    SELECT array_agg(seq) INTO seqs FROM gone, messages_of(gone.route, gone.lane, first_seq, last_seq);
+    PERFORM withdraw(route_id, seqs);
+    purged := coalesce(cardinality(seqs), 0);
+    at_lane := last_lane + 1;
+END $$;
+
 -- Withdraws about `step` pending messages that are no newer than `upto`. Dead letters stay. It starts
 -- in lane `at_lane`, after `at_seq`, and moves those on; `at_lane` is NULL when all is done.
 CREATE OR REPLACE FUNCTION {schema}.purge_step(

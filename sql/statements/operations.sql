@@ -88,6 +88,9 @@ SELECT {schema}.rename_route($1, $2);
 -- name: routes_drop_copies
 SELECT {schema}.drop_copies($1);
 
+-- name: routes_purge_short_runs
+SELECT * FROM {schema}.purge_short_runs($1, $2, $3, $4);
+
 -- name: routes_purge_step
 SELECT * FROM {schema}.purge_step($1, $2, $3, $4, $5);
 
