@@ -1,5 +1,4 @@
 import gzip
-import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
@@ -7,10 +6,10 @@ from itertools import count
 import psycopg
 import pytest
 
-from relay.embedded import EmbeddedPostgres
 from relay.store.schema import latest_version
 from tests.backups.kept import APP, DUMPS, ODD_JSON, dump, load
 from tests.support.hosts import first_arrivals, project_on
+from tests.support.servers import own_server
 
 BUSY = """
 @app.handler("*", backoff=0.05, concurrency=16)
@@ -28,10 +27,6 @@ FROM placed ORDER BY n
 """
 
 
-def new_cluster():
-    return EmbeddedPostgres(settings={"fsync": "off"}, binaries=os.environ.get("RELAY_TEST_POSTGRES_BIN"))
-
-
 def produce(url, enough):
     with psycopg.connect(url, autocommit=True) as conn:
         for first in count(0, 20):
@@ -43,7 +38,7 @@ def produce(url, enough):
 def test_a_dump_taken_under_load_delivers_all_that_it_owed_from_a_new_cluster(tmp_path):
     (tmp_path / "old").mkdir()
     with (
-        new_cluster() as server,
+        own_server() as server,
         project_on(server.url, tmp_path / "old") as old,
         ThreadPoolExecutor() as threads,
     ):
@@ -63,7 +58,7 @@ def test_a_dump_taken_under_load_delivers_all_that_it_owed_from_a_new_cluster(tm
             enough.set()
         producing.result()
 
-    with new_cluster() as server:
+    with own_server() as server:
         load(server, script)
         with project_on(server.url, tmp_path) as new:
             new.app(BUSY)
@@ -82,7 +77,7 @@ def test_a_dump_taken_under_load_delivers_all_that_it_owed_from_a_new_cluster(tm
 @pytest.mark.parametrize("version", range(1, latest_version() + 1))
 def test_the_dump_kept_from_each_version_opens_whole(tmp_path, version):
     """A new version needs its dump: python -m tests.backups"""
-    with new_cluster() as server:
+    with own_server() as server:
         load(server, gzip.decompress((DUMPS / f"{version:03}.sql.gz").read_bytes()))
         with project_on(server.url, tmp_path) as project:
             project.app(APP)

@@ -10,7 +10,7 @@ import psutil
 import psycopg
 
 from tests.faults.world import HEARTBEAT_TIMEOUT, WEBHOOK_TIMEOUT, watch_end
-from tests.support.standby import alter_system
+from tests.support.servers import alter_system
 from tests.support.waiting import wait_until
 
 

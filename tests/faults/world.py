@@ -1,7 +1,6 @@
 """What a fault run starts: PostgreSQL, a webhook receiver, and hosts behind a proxy each."""
 
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -13,12 +12,11 @@ from pathlib import Path
 
 import psycopg
 
-from relay.embedded import EmbeddedPostgres
 from tests.faults.webhook import Webhook
 from tests.support.clocks import FakeClock
 from tests.support.hosts import RunningHost, inherited_environment, is_alive
 from tests.support.proxy import Proxy
-from tests.support.standby import promote, synchronous_standby
+from tests.support.servers import own_server, promote, synchronous_standby
 from tests.support.waiting import wait_until
 
 WORKERS = 2
@@ -50,8 +48,7 @@ backoff = 0.1
 backoff_max = 1
 max_attempts = 1000
 """
-# No fault here loses the kernel's cache, so fsync would add nothing but time.
-POSTGRES = {"fsync": "off", "max_connections": 60, "max_wal_size": "128MB", "autovacuum_naptime": "10s"}
+POSTGRES = {"max_connections": 60, "max_wal_size": "128MB", "autovacuum_naptime": "10s"}
 
 
 class World(ExitStack):
@@ -66,8 +63,7 @@ class World(ExitStack):
     def start(self, hosts):
         shutil.copy(Path(__file__).with_name("app.py"), self.folder)
         (self.folder / "relay.toml").write_text(SETTINGS)
-        binaries = os.environ.get("RELAY_TEST_POSTGRES_BIN")
-        self.server = EmbeddedPostgres(self._new_folder(), settings=POSTGRES, tcp=True, binaries=binaries)
+        self.server = own_server(self._new_folder(), **POSTGRES)
         self.callback(lambda: _discard(self.server))
         self.server.start()
         self.webhook = Webhook(self.folder / "arrived.webhook")

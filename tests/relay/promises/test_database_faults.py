@@ -5,10 +5,10 @@ import time
 import psycopg
 import pytest
 
-from relay.embedded import EmbeddedPostgres
 from relay.store.schema import migrate_sync
 from tests.support.hosts import Project
 from tests.support.proxy import Proxy
+from tests.support.servers import own_server
 
 NOTE_ALL = """
 @app.handler("*", timeout=100)
@@ -20,7 +20,7 @@ async def everything(message):
 
 
 def test_an_outage_of_several_heartbeat_timeouts_kills_nobody_and_repeats_nothing(tmp_path):
-    with EmbeddedPostgres(tcp=True) as server:
+    with own_server() as server:
         migrate_sync(server.url)
         project = Project(tmp_path, server.url, psycopg.connect(server.url, autocommit=True))
         project.app(NOTE_ALL)

@@ -8,11 +8,10 @@ import httpx
 import psycopg
 import pytest
 
-from relay.embedded import EmbeddedPostgres
 from tests.support.brokers import free_port
 from tests.support.hosts import project_on
 from tests.support.proxy import Proxy
-from tests.support.standby import alter_system, promote, synchronous_standby
+from tests.support.servers import alter_system, own_server, promote, synchronous_standby
 
 NOTE_ALL = """
 @app.handler("*")
@@ -32,7 +31,7 @@ SELECT FROM pg_locks WHERE locktype = 'advisory' AND objsubid = 2 AND mode = 'Ex
 
 @pytest.fixture
 def server():
-    with EmbeddedPostgres(tcp=True, settings={"fsync": "off"}) as server:
+    with own_server() as server:
         yield server
 
 

@@ -6,13 +6,12 @@ from contextlib import ExitStack
 import psycopg
 import pytest
 
-from relay.embedded import EmbeddedPostgres
 from relay.errors import RelayError
 from relay.store.schema import latest_version, migrate_sync
 from tests.support.hosts import first_arrivals, project_on
 from tests.support.pooler import Pooler
 from tests.support.proxy import Proxy
-from tests.support.standby import alter_system
+from tests.support.servers import alter_system, own_server
 from tests.support.waiting import wait_until
 
 SESSION_STATE = """
@@ -98,7 +97,7 @@ def test_eight_migrations_at_once_survive_the_first_and_strand_no_lock(empty_url
 def test_a_pooler_that_first_saw_the_database_read_only_is_used_again(tmp_path):
     """PgBouncer goes on telling every new client what the server said to its first."""
     with (
-        EmbeddedPostgres(tcp=True, settings={"fsync": "off"}) as server,
+        own_server() as server,
         Pooler(server.url, tmp_path) as pooler,
         project_on(server.url, tmp_path) as project,
     ):

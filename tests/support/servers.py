@@ -1,4 +1,4 @@
-"""A streaming copy of an embedded server, to fail over to."""
+"""PostgreSQL servers of a test's own, to stop and to fail over to."""
 
 import os
 import shutil
@@ -10,6 +10,12 @@ from relay.embedded import EmbeddedPostgres
 from tests.support.waiting import wait_until
 
 CAUGHT_UP = "SELECT FROM pg_stat_replication WHERE sync_state = 'sync' AND flush_lsn >= %s"
+
+
+def own_server(folder=None, **settings):
+    """No test loses the kernel's cache, so fsync would add nothing but time."""
+    binaries = os.environ.get("RELAY_TEST_POSTGRES_BIN")
+    return EmbeddedPostgres(folder, settings={"fsync": "off"} | settings, tcp=True, binaries=binaries)
 
 
 def alter_system(admin, setting, value):
