@@ -4,7 +4,7 @@
 
 Each endpoint is a tenant with a port of its own on loopback. Every hanging one has a request stuck before
 the clock starts, and goes on getting its share of the messages. Latency runs from just before a message's
-INSERT to its arrival. Exits 1 if one is missing or the others' p99 is 250 ms or more.
+INSERT to its arrival. Exits 1 if one is missing, the rate falls short or p99 is 250 ms or more.
 """
 
 import argparse
@@ -145,7 +145,7 @@ def main():
         f"{len(latencies):,} took p50 {p50 * 1000:.0f} ms, p99 {p99 * 1000:.0f} ms, "
         f"at most {latencies[-1] * 1000:.0f} ms"
     )
-    sys.exit(p99 >= TARGET)
+    sys.exit(p99 >= TARGET or rate < 0.95 * options.rate)
 
 
 if __name__ == "__main__":
