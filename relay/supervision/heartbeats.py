@@ -42,6 +42,7 @@ class Heartbeats:
         """The routes that this host's workers serve."""
         self.all_joined = False
         self.exited: deque[WorkerExit] = deque()
+        self.on_evicted: Callable[[], object] = lambda: None
         self._database = database
         self._workers = workers
         self._timeout = timeout
@@ -74,7 +75,7 @@ class Heartbeats:
         self._nudge()
 
     async def _evict_own(self, ended: WorkerExit) -> None:
-        marks = [] if ended.cause == "stopped" else sorted(ended.marks)
+        marks = [] if ended.cause == "stopped" else ended.marks
         routes, seqs = [route for route, _ in marks], [seq for _, seq in marks]
         cause = "ran past its timeout, and its worker was killed" if ended.cause == "stuck" else None
         await self._evict(ended.id, None, routes, seqs, cause or f"killed its worker ({ended.detail})")
@@ -115,4 +116,5 @@ class Heartbeats:
             log.error("A message is now a dead letter: three times it %s", cause, extra=extra)
         for other in self._workers.live():
             other.wake()
+        self.on_evicted()
         return bool(evicted)

@@ -38,6 +38,7 @@ class Waker:
         self._counting_since = 0.0
         self._logged_before = self._notifications = 0
         database.on_notify = self._notified
+        heartbeats.on_evicted = self._evicted
 
     async def reconnected(self) -> None:
         self.due, self._asking = 0.0, False
@@ -81,6 +82,10 @@ class Waker:
             if worker.state == "running" and not worker.spare:
                 worker.wake()
                 break
+
+    def _evicted(self) -> None:
+        """Its messages may need a spare worker, which takes long enough to start without a wait here."""
+        self.due = 0.0
 
     def _notified(self) -> None:
         self._wake_one()

@@ -49,38 +49,51 @@ BEGIN
     since := (SELECT started_at FROM heartbeat WHERE worker = me);
 END $$;
 
--- Makes a started message the first of its run, and returns that run, unless the worker had settled it.
-CREATE OR REPLACE FUNCTION {schema}.single_out(who text, route_id integer, started bigint) RETURNS {schema}.run
-LANGUAGE plpgsql {pinned} AS $$
+-- Makes each started message of a locked run the first of a run, and returns those runs. The keys of
+-- `marked` are a route and a seq. It takes one pass, since a worker may have had thousands in flight.
+-- Runs under the settings of `evict`.
+CREATE OR REPLACE FUNCTION {schema}.single_out(owed {schema}.run, marked jsonb) RETURNS SETOF {schema}.run
+LANGUAGE plpgsql AS $$
 DECLARE
-    key_lane bigint := (SELECT lane FROM message WHERE seq = started AND -route_id = ANY(routes));
-    owed run;
+    prefix text := owed.route || ' ';
+    started bigint;
     earlier bigint;
 BEGIN
-    SELECT * INTO owed FROM run WHERE route = route_id AND lane >= coalesce(key_lane, started) ORDER BY lane LIMIT 1;
-    IF (owed.worker = who AND started BETWEEN owed.first_seq AND owed.last_seq
-        AND CASE WHEN key_lane IS NULL THEN owed.lane >= 0 ELSE owed.lane = key_lane END) IS NOT TRUE THEN
-        RETURN NULL;
+    -- A batch may hold several messages of a key. The first stands for them all.
+    IF marked ? (prefix || owed.first_seq) AND (owed.lane < 0 OR owed.first_seq = owed.last_seq) THEN
+        RETURN NEXT owed;
+        RETURN;
     END IF;
-    earlier := (SELECT count(*) FROM messages_of(route_id, owed.lane, owed.first_seq, started - 1));
-    IF owed.lane < 0 THEN
+    SELECT seq, n - 1 INTO started, earlier FROM (
+        SELECT seq, row_number() OVER () AS n
+        FROM messages_of(owed.route, owed.lane, owed.first_seq, owed.last_seq) LIMIT owed.claimed
+    ) in_hand WHERE marked ? (prefix || seq) LIMIT 1;
+    IF started IS NULL THEN
+        RETURN;
+    ELSIF owed.lane < 0 THEN
         -- The earlier messages of its key were acknowledged, or it would not have started.
-        IF earlier > 0 THEN
-            UPDATE run SET first_seq = started, size = greatest(size - earlier, 1),
-                attempts = 0, crashes = 0, suspicion = 0, error = NULL
-            WHERE route = route_id AND lane = owed.lane RETURNING * INTO owed;
-        END IF;
-        RETURN owed;
+        RETURN QUERY UPDATE run SET first_seq = started, size = greatest(size - earlier, 1),
+            attempts = 0, crashes = 0, suspicion = 0, error = NULL
+        WHERE route = owed.route AND lane = owed.lane AND epoch = owed.epoch RETURNING *;
+        RETURN;
     END IF;
-    IF earlier > 0 THEN
-        PERFORM cut(owed, earlier);
-        SELECT * INTO owed FROM run WHERE route = route_id AND lane = owed.lane;
-    END IF;
-    RETURN cut(owed, 1);
+    DELETE FROM run WHERE route = owed.route AND lane = owed.lane AND epoch = owed.epoch;
+    RETURN QUERY WITH pieces AS (
+        INSERT INTO run (route, lane, epoch, first_seq, last_seq, size, due, attempts, crashes, suspicion, error)
+        SELECT owed.route, max(seq), owed.epoch, min(seq), max(seq), count(*),
+            owed.due - (owed.last_seq - max(seq)) * interval '1 microsecond',
+            owed.attempts, owed.crashes, owed.suspicion, owed.error
+        FROM (
+            SELECT seq, is_marked, count(*) FILTER (WHERE is_marked) OVER (ORDER BY seq) AS marks_so_far
+            FROM messages_of(owed.route, owed.lane, owed.first_seq, owed.last_seq),
+                LATERAL (SELECT marked ? (prefix || seq) AS is_marked) mark
+        ) m GROUP BY marks_so_far, is_marked RETURNING *
+    )
+    SELECT * FROM pieces WHERE marked ? (prefix || first_seq);
 END $$;
 
 -- Removes a worker and frees its runs. The messages that it had started become suspects: `marked_seqs`
--- lists them, lowest first, or is NULL for a vanished host, where all that it had claimed are. A lone
+-- lists them, or is NULL for a vanished host, where all that it had claimed are. A lone
 -- suspect is charged with `cause`, and the third charge makes it a dead letter.
 --
 -- `last_beat` is given for another host's worker, which is spared if it has beaten since.
@@ -92,6 +105,7 @@ DECLARE
     held run[];
     suspects run[];
     suspect run;
+    marked jsonb;
     alone boolean;
 BEGIN
     PERFORM pg_advisory_xact_lock(lock_key('routes'));
@@ -108,21 +122,14 @@ BEGIN
         alone := cardinality(held) = 1 AND (held[1]).claimed = 1 AND (held[1]).suspicion >= 2;
     ELSE
         alone := cardinality(marked_seqs) = 1;
-        FOR i IN 1..cardinality(marked_seqs) LOOP
-            -- A batch may hold several messages of a key. The first stands for them all.
-            CONTINUE WHEN EXISTS (
-                SELECT FROM unnest(suspects) s WHERE s.route = marked_routes[i] AND s.lane < 0
-                    AND s.lane = (SELECT lane FROM message WHERE seq = marked_seqs[i] AND -marked_routes[i] = ANY(routes)));
-            suspect := single_out(who, marked_routes[i], marked_seqs[i]);
-            CONTINUE WHEN suspect.lane IS NULL;
-            suspects := suspects || suspect;
-        END LOOP;
+        marked := (SELECT jsonb_object_agg(route || ' ' || seq, true) FROM unnest(marked_routes, marked_seqs) m(route, seq));
+        suspects := ARRAY(SELECT s FROM unnest(held) h, single_out(h, marked) s WHERE marked IS NOT NULL);
     END IF;
 
     IF held <> '{}' THEN
         PERFORM release(who, '{}');
     END IF;
-    FOREACH suspect IN ARRAY coalesce(suspects, '{}') LOOP
+    FOREACH suspect IN ARRAY suspects LOOP
         UPDATE run SET suspicion = least(suspicion + 1, 100), attempts = attempts + alone::integer,
             crashes = crashes + alone::integer, error = CASE WHEN alone THEN cause ELSE error END
         WHERE route = suspect.route AND lane = suspect.lane RETURNING * INTO suspect;
