@@ -7,6 +7,8 @@ from datetime import timedelta
 class Retry(Exception):
     """Try this message again `after` a duration, or after the route's back-off. It uses an attempt."""
 
+    after: float | None = None  # for a subclass whose constructor does not call this one
+
     def __init__(self, reason: str = "", *, after: float | str | timedelta | None = None) -> None:
         super().__init__(reason)
         self.after = None if after is None else seconds(after)

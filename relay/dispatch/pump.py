@@ -79,6 +79,9 @@ class Pump:
 
     async def _step(self) -> None:
         self._nudged.clear()
+        if monotonic() >= self._retry_at:
+            self._retry_at = math.inf
+            self._expect_work()
         await self._settle()
         await self._reporter.report(self.routes, at_once=self._shift.stopping.is_set())
         if not self._shift.stopping.is_set():
@@ -120,9 +123,6 @@ class Pump:
 
     async def _claim(self) -> bool:
         now = monotonic()
-        if now >= self._retry_at:
-            self._retry_at = math.inf
-            self._expect_work()
         intake, self._outbox_may_have_work = self._outbox_may_have_work, False
         if intake:
             self._expect_work()
@@ -137,19 +137,19 @@ class Pump:
 
     async def _claim_suspects(self) -> bool:
         """Messages that were in flight when workers died, in ever smaller company."""
+        began = monotonic()
         holds = [hold for runners in self.routes for hold in runners.feed.ledger.holds]
         in_hand = sum(len(hold.todo) + hold.flying for hold in holds)
-        ready = {
-            r.feed.ledger.route: r for r in self.routes if r.feed.wanted(monotonic(), 0, regardless=True)
-        }
+        ready = {r.feed.ledger.route: r for r in self.routes if r.feed.wanted(began, 0, regardless=True)}
         if found := await self.claims.next_suspects(list(ready)):
             route, suspicion = found
             room = pace.suspects_at_once(max([suspicion, *(hold.suspicion for hold in holds)])) - in_hand
             if room > 0:
                 wanted = min(room, ready[route].feed.slots)
                 await self._exchange({ready[route]: Ask(route, wanted, wanted)}, 0, suspicion)
-                return True
-        if holds:
+                if self._worked_at >= began:  # else the route's limit allows none yet
+                    return True
+        if holds or found:
             self._worked_at = monotonic()
         elif monotonic() - self._worked_at > SPARE_LINGERS:
             self._shift.worker.retire("no suspects are left")

@@ -91,8 +91,8 @@ class TaskRunners(Runners):
                 return
 
     def _explain(self, error: BaseException, runner: Runner) -> BaseException:
-        if isinstance(error, GeneratorExit):
-            raise error
+        if isinstance(error, GeneratorExit) and asyncio.current_task(self._loop) is not runner.task:
+            raise error  # the task is being destroyed; a handler's own is a failure like any other
         if runner.timed_out and not self._shift.stopping.remaining():
             return Interrupted()
         if runner.timed_out and isinstance(error, asyncio.CancelledError):
