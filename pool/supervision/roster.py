@@ -16,6 +16,7 @@ from pool.worker import Identity
 HOST, WORKER, BOTH = ("host",), ("worker",), ("host", "worker")
 
 MOST_FAILED_STARTS = 6
+FIRST_WORKERS_WAIT = 0.4
 
 Place = tuple[tuple[str, ...], int]
 
@@ -138,7 +139,7 @@ class Roster:
             self._could_not_start(_place(child), reason, certain=bool(child.failure))
         else:
             record.failures += 1
-            record.not_before = now + backoff(record.failures)
+            record.not_before = now + wait_after_crash(_place(child), record.failures)
 
     def _could_not_start(self, place: Place, reason: str, *, certain: bool) -> None:
         """An error at first start is the app's; a death may be bad luck; later, a fault may pass."""
@@ -159,6 +160,11 @@ class Roster:
         if certain:
             log.error("%s", reason, extra=extra)
         record.not_before = time.monotonic() + backoff(record.failed_starts + 1)
+
+
+def wait_after_crash(place: Place, failures: int) -> float:
+    """One worker is always back within a second, so that a run of crashes does not stop all work."""
+    return min(backoff(failures), FIRST_WORKERS_WAIT) if place == (WORKER, 0) else backoff(failures)
 
 
 def _place(child: Child) -> Place:

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pool.service import backoff
+from pool.supervision.roster import HOST, WORKER, wait_after_crash
 from pool.supervision.stuck import StuckWatch
 
 EXITS = """
@@ -64,13 +65,17 @@ def test_a_segfault_is_logged_with_its_stack(launch):
 def test_crashes_after_a_start_back_off_and_never_end_the_host(launch):
     app = launch(worker(["say('at', clock=time.monotonic())", "os._exit(1)"]))
     times = [record["clock"] for record in app.wait_for("at", 6)]
-    assert times[5] - times[4] >= backoff(5) > 0
+    assert times[5] - times[4] >= wait_after_crash((WORKER, 0), 5) > 0
     assert app.stop() == 0
 
 
 @given(st.integers(1, 10**6))
 def test_back_off_starts_at_nothing_and_grows_to_a_few_seconds(failures):
     assert backoff(1) == 0 <= backoff(failures) <= backoff(failures + 1) <= 3
+
+
+def test_the_first_worker_alone_is_spared_the_longer_waits():
+    assert [wait_after_crash(place, 50) for place in [(WORKER, 0), (WORKER, 1), (HOST, 0)]] == [0.4, 3, 3]
 
 
 def test_a_blocked_loop_has_its_stack_logged_and_is_replaced(launch):
