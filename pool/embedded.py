@@ -14,6 +14,7 @@ import threading
 from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING, Self
 
+from pool import logs
 from pool.board import Board
 from pool.channel import Channel
 from pool.errors import StartError
@@ -71,6 +72,7 @@ async def lifespan(host: "Host") -> AsyncIterator[Supervisor]:
         raise StartError(f"The host {host.name} is already running in this process.")
     if not logging.getLogger().handlers:  # otherwise the app has its own arrangement
         host._configure_logs()
+    logs.mask_records()
     host.check()
     configured, host._options = host._options, dataclasses.replace(host._options, workers=1)
     loop = asyncio.get_running_loop()

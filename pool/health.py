@@ -71,8 +71,13 @@ class Health:
 
     async def report(self, tag: str) -> dict[str, bool]:
         """Each check with this tag, and whether it passes. Any event loop may await it."""
+        if tag not in self._tags():  # an empty report would pass for a healthy one
+            raise ValueError(f"No health check has the tag {tag!r}. Use one of: {', '.join(self._tags())}.")
         loop = self._supervisor.services.loop
         return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self._report(tag), loop))
+
+    def _tags(self) -> list[str]:
+        return sorted({*self._probes, *(tag for check in self._checks for tag in check.tags)})
 
     async def _report(self, tag: str) -> dict[str, bool]:
         roster = self._supervisor.roster
@@ -119,7 +124,7 @@ class Health:
             content_type, render = self._pages[path]
             return HTTPStatus.OK, content_type, await render()
         tag = path.removeprefix("/health/")
-        if tag == path or not (tag in self._probes or any(tag in check.tags for check in self._checks)):
+        if tag == path or tag not in self._tags():
             return HTTPStatus.NOT_FOUND, "text/plain", "Try /health/live or /health/ready.\n"
         checks = await self._report(tag)
         healthy = all(checks.values())

@@ -107,7 +107,7 @@ class Host:
         return self._registry.override(cls, *value, factory=factory)
 
     def requires(self, function: Callable[..., Any], *given: object) -> None:
-        """Declare a function that will be passed to `Scopes.bind`, so that it is checked at start."""
+        """Declare a function that a child will pass to `Scopes.bind`, so that it is checked at start."""
         self._registry.requires(function, *given)
 
     # Services
@@ -232,9 +232,17 @@ class Host:
         for cls, path in self._option_paths.items():
             self.instance(cls, self.settings.bind(cls, path))
         self.settings.check_unknown(quiet=quiet)
+        everywhere = (Settings, HostOptions, Lifetime, Stopping)
         self._registry.check(
-            builtins=(Settings, HostOptions, Lifetime, Stopping, Worker, Workers, Health),
-            services=[declared.cls for declared in self._services],
+            builtins=(*everywhere, Worker),
+            services=[declared.cls for declared in self._services if declared.per != "supervisor"],
+            absent=dict.fromkeys((Workers, Health), 'Only a service with per="supervisor" can have it.'),
+        )
+        self._registry.check(
+            builtins=(*everywhere, Workers, Health),
+            services=[declared.cls for declared in self._services if declared.per == "supervisor"],
+            absent={Worker: "A supervisor service runs in no worker. Inject Workers to see them."},
+            required=False,
         )
         self._checked = True
 

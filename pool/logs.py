@@ -53,6 +53,38 @@ def configure(options: LogOptions | None = None, *, worker: str | None = None) -
     for name, level in options.levels.items():
         logging.getLogger(name).setLevel(level.upper())
     logging.captureWarnings(True)
+    mask_records()
+
+
+def mask_records() -> None:
+    """Masks secrets in each record as it is made, for the sake of handlers that the app has added."""
+    if not isinstance(make := logging.getLogRecordFactory(), _MaskingFactory):
+        logging.setLogRecordFactory(_MaskingFactory(make))
+
+
+@dataclass(frozen=True)
+class _MaskingFactory:
+    make: Callable[..., logging.LogRecord]
+
+    def __call__(self, *arguments: object, **named: object) -> logging.LogRecord:
+        record = self.make(*arguments, **named)
+        with suppress(Exception):  # a record that cannot be formatted is for its handler to report
+            if record.exc_info and _has_secret(trace := logging.Formatter().formatException(record.exc_info)):
+                record.exc_info, record.exc_text = None, redact(trace)
+            if _has_secret(message := record.getMessage()):
+                self._mask_message(record, redact(message))
+        return record
+
+    def _mask_message(self, record: logging.LogRecord, masked: str) -> None:
+        """Keeps the arguments apart where it can, since a formatter such as uvicorn's unpacks them."""
+        if isinstance(record.args, tuple):
+            record.args = tuple(redact(part) if isinstance(part, str) else part for part in record.args)
+        if _has_secret(record.getMessage()):
+            record.msg, record.args = masked, ()
+
+
+def _has_secret(text: str) -> bool:
+    return redact(text) != text
 
 
 class _Handler(logging.Handler):

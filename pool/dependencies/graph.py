@@ -36,15 +36,17 @@ class Node:
 
 
 class Graph:
-    """`instances` exist for the whole process, and `given` for one scope."""
+    """`instances` exist for the whole process, and `given` for one scope. `absent` has advice by type."""
 
     def __init__(
         self,
         providers: Mapping[object, Provider],
         instances: Collection[object],
         given: Collection[object] = (),
+        absent: Mapping[object, str] = {},
     ) -> None:
         self._providers = providers
+        self._absent = absent
         self._nodes = {key: Node(key, "singleton") for key in instances}
         self._nodes |= {key: Node(key, "scoped", scoped_by=(key,)) for key in given}
 
@@ -54,10 +56,8 @@ class Graph:
         if key in chain and key in self._providers:
             raise DependencyError(f"{name_of(key)} depends on itself: {_show(*chain, key)}.")
         if key not in self._providers:
-            raise DependencyError(
-                f"Nothing provides {name_of(key)}: {_show(*chain, key)}. "
-                "Register it with singleton, scoped, transient or instance."
-            )
+            advice = self._absent.get(key, "Register it with singleton, scoped, transient or instance.")
+            raise DependencyError(f"Nothing provides {name_of(key)}: {_show(*chain, key)}. {advice}")
         lifetime, factory = self._providers[key].lifetime, self._providers[key].factory
         needs = self.needs(factory, chain=(*chain, key))
         if lifetime == "singleton":

@@ -1,6 +1,6 @@
 """What an app registers."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from typing import Any
@@ -65,21 +65,32 @@ class Registry:
         survey.needs(fn, skip=len(given))
         return survey.asked
 
-    def check(self, *, builtins: Iterable[object] = (), services: Iterable[Factory] = ()) -> None:
+    def check(
+        self,
+        *,
+        builtins: Iterable[object] = (),
+        services: Iterable[Factory] = (),
+        absent: Mapping[object, str] = {},
+        required: bool = True,
+    ) -> None:
         """Raises DependencyError for anything missing, circular or captive, without building a thing.
 
         `builtins` are the types that `Scopes` will be handed. `services` will be passed to `Scopes.create`.
+        `absent` are built in only in another kind of process, each with advice. `required` is whether
+        the functions declared by `requires` run in this kind.
         """
         from pool.dependencies.scopes import Scopes
 
         providers, instances = self.resolved(dict.fromkeys((Scopes, *builtins)))
-        for fn, given in self._required:
-            Graph(providers, instances, given).needs(fn, skip=len(given))
-        graph = Graph(providers, instances, {key for _, given in self._required for key in given})
+        for fn, given in self._required if required else ():
+            Graph(providers, instances, given, absent).needs(fn, skip=len(given))
+        every_given = {key for _, given in self._required for key in given}
+        graph = Graph(providers, instances, every_given, absent)
         for service in services:
             refuse_scoped(graph.needs(service), (service,))
+        anywhere = Graph(providers, (*instances, *absent.keys() - providers.keys()), every_given)
         for key in providers:
-            graph.node(key)
+            anywhere.node(key)
 
     def resolved(self, builtins: dict[object, object]) -> tuple[dict[object, Provider], dict[object, object]]:
         """The providers and the instances, once overrides are applied."""

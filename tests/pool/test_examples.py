@@ -1,16 +1,15 @@
 import contextlib
 import http.server
-import re
 import socket
 import sqlite3
 import sys
 import threading
-from pathlib import Path
 
 import httpx
 import pytest
 
-ROOT = Path(__file__).parents[2]
+from tests.support.pages import ROOT, code_blocks
+
 EXAMPLES = ROOT / "examples"
 
 
@@ -67,12 +66,8 @@ def test_the_web_worker_is_ready_for_the_first_request_and_finishes_what_it_acce
     assert app.events("host.stopped")[0]["message"] == "Stopped cleanly"
 
 
-def snippets(page):
-    return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
-
-
 def test_the_manuals_examples_run_as_one_app(run, tmp_path):
-    first, *rest = snippets("pool.md")
+    first, *rest = code_blocks("pool.md", "python")
     app_code, main = first.split("if __name__")
     (tmp_path / "orders.py").write_text("\n".join([app_code, *rest, "if __name__" + main]))
     app = run(sys.executable, "orders.py", env={"ORDERS_WORKERS": "1"})
@@ -81,9 +76,9 @@ def test_the_manuals_examples_run_as_one_app(run, tmp_path):
     assert app.records[-1]["message"] == "Stopped cleanly"
 
 
-@pytest.mark.parametrize("snippet", snippets("hosting.md"), ids=lambda code: code.split("\n")[0])
+@pytest.mark.parametrize("snippet", code_blocks("hosting.md", "python"), ids=lambda code: code.split("\n")[0])
 def test_the_hosting_examples_run(run, tmp_path, snippet):
-    (tmp_path / "orders.py").write_text(snippets("pool.md")[0])
+    (tmp_path / "orders.py").write_text(code_blocks("pool.md", "python")[0])
     (tmp_path / "snippet.py").write_text(snippet)
     app = run(sys.executable, "snippet.py")
     assert app.exit_code() == 0, app.output

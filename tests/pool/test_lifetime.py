@@ -244,3 +244,57 @@ def test_a_linked_stopping_follows_its_parent_and_not_the_reverse():
         assert not parent.is_set() and not second.is_set()
         parent.set(deadline := time.monotonic() + 5)
         assert second.is_set() and second.deadline == deadline
+
+
+async def test_a_misspelt_health_tag_is_an_error_and_not_a_pass(host):
+    host.health_check("deep")(lambda: True)
+    async with host.lifespan():
+        assert await host.health("deep") == {"<lambda>": True}
+        with pytest.raises(ValueError, match=r"'raedy'.*deep, live, ready"):
+            await host.health("raedy")
+
+
+@pytest.mark.parametrize(
+    ("per", "builtin"), [("host", pool.Workers), ("worker", pool.Health), ("supervisor", pool.Worker)]
+)
+def test_a_builtin_of_another_kind_of_process_fails_the_check_with_its_chain(host, per, builtin):
+    class Helper:
+        def __init__(self, wanted: builtin): ...
+
+    def __init__(self, helper: Helper): ...
+
+    host.singleton(Helper)
+    host.service(per)(type("Misplaced", (pool.BackgroundService,), {"__init__": __init__}))
+    with pytest.raises(
+        pool.DependencyError, match=rf"Misplaced -> Helper -> {builtin.__name__}\. .*supervisor"
+    ):
+        host.check()
+
+
+def test_a_timer_cannot_ask_for_what_only_the_parent_has(host):
+    @host.every(1)
+    def tick(workers: pool.Workers): ...
+
+    with pytest.raises(pool.DependencyError, match="tick -> Workers"):
+        host.check()
+
+
+async def test_an_apps_own_log_handlers_get_no_secret(host, caplog, request):
+    @host.options("api")
+    @dataclass
+    class Api:
+        token: pool.Secret
+
+    @host.every("1h", at_start=True)
+    async def call(api: Api):
+        logging.getLogger("library").warning("%s sent %s", "client", api.token)
+        raise RuntimeError(f"{api.token} was refused")
+
+    before = logging.getLogRecordFactory()
+    request.addfinalizer(lambda: logging.setLogRecordFactory(before))
+    logging.setLogRecordFactory(logging.LogRecord)
+    host.configure(overrides={"api.token": "tok-3f9a1c77e2"})
+    async with host.lifespan():
+        await until(lambda: "RuntimeError: *** was refused" in caplog.text)
+    assert "3f9a1c77e2" not in caplog.text
+    assert [record.args for record in caplog.records if record.name == "library"] == [("client", "***")]
