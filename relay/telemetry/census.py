@@ -36,7 +36,7 @@ class RouteState:
 @dataclass(slots=True)
 class Count:
     began: float
-    run_pages: int
+    run_pages: int | None
     outbox: int
     outbox_oldest_seconds: float
     unrouted: int
@@ -63,8 +63,8 @@ class Census:
         if self._count is None:
             self._count = Count(began, *await self._database.one("count_unowned", MOST_COUNTED))
             self._owed, self._page, self.due = defaultdict(Owed), 0, 0.0
-        elif self._page < self._count.run_pages:
-            await self._count_runs()
+        elif self._page < (self._count.run_pages or 1):
+            await self._count_runs(self._page if self._count.run_pages else None)
             self.due = 0.0
         else:
             count, self._count = self._count, None
@@ -75,8 +75,8 @@ class Census:
             rest = min(REST_FOR_EACH_SECOND * (now - count.began), MOST_REST_FOR_EACH_STEP * steps)
             self.due = now + min(max(rest, SHORTEST_REST), LONGEST_REST)
 
-    async def _count_runs(self) -> None:
-        rows = await self._database.all("count_runs", self._page, PAGES_A_STEP)
+    async def _count_runs(self, first_page: int | None) -> None:
+        rows = await self._database.all("count_runs", first_page, PAGES_A_STEP)
         self._page += PAGES_A_STEP
         for route, pending, due, retrying, held_keys, oldest_seconds in rows:
             owed = self._owed[route]

@@ -9,10 +9,12 @@ RETURN (7497068::bigint << 40) | ({outbox}::regclass::oid::bigint << 8)
 CREATE OR REPLACE FUNCTION {schema}.messages_of(route integer, lane bigint, first_seq bigint, last_seq bigint)
 RETURNS SETOF {schema}.message LANGUAGE sql STABLE AS $$
     (SELECT * FROM {schema}.message m
-     WHERE $2 >= 0 AND m.seq BETWEEN $3 AND $4 AND $1 = ANY(m.routes) ORDER BY m.seq)
+     WHERE ($2 >= 0 OR $3 = $4) AND m.seq BETWEEN $3 AND $4
+        AND CASE WHEN $2 >= 0 THEN $1 WHEN m.lane = $2 THEN -$1 END = ANY(m.routes) ORDER BY m.seq)
     UNION ALL
     (SELECT * FROM {schema}.message m
-     WHERE $2 < 0 AND m.lane = $2 AND m.seq + 0 BETWEEN $3 AND $4 AND -$1 = ANY(m.routes) ORDER BY m.seq + 0)
+     WHERE $2 < 0 AND $3 < $4 AND m.lane = $2 AND m.seq + 0 BETWEEN $3 AND $4
+        AND -$1 = ANY(m.routes) ORDER BY m.seq + 0)
 $$;
 
 -- The highest position that a producer has drawn.

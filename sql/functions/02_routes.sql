@@ -25,6 +25,17 @@ $$;
 CREATE OR REPLACE FUNCTION {schema}.matches(topic text, likes text[], regexes text[]) RETURNS boolean
 LANGUAGE sql IMMUTABLE RETURN topic LIKE ANY(likes) OR topic ~ ANY(regexes);
 
+-- A Django task is a call with its arguments. Only a pattern that names tasks takes one, so that a
+-- route for everything neither sends it outside nor uses it up before its own route exists.
+CREATE OR REPLACE FUNCTION {schema}.names_task(topic text, likes text[], regexes text[]) RETURNS boolean
+LANGUAGE sql IMMUTABLE RETURN {schema}.matches(topic,
+    ARRAY(SELECT pattern FROM unnest(likes) pattern WHERE pattern ^@ 'django.tasks.'),
+    ARRAY(SELECT pattern FROM unnest(regexes) pattern WHERE pattern ^@ '^django\.tasks\.'));
+
+CREATE OR REPLACE FUNCTION {schema}.takes(topic text, likes text[], regexes text[]) RETURNS boolean
+LANGUAGE sql IMMUTABLE RETURN CASE WHEN topic ^@ 'django.tasks.' THEN {schema}.names_task(topic, likes, regexes)
+    ELSE {schema}.matches(topic, likes, regexes) END;
+
 -- While live workers disagree about a route's topics, it takes them all. Needs the routes lock.
 CREATE OR REPLACE FUNCTION {schema}.refresh_routes() RETURNS void LANGUAGE plpgsql {scanning} AS $$
 BEGIN
@@ -85,7 +96,7 @@ BEGIN
         OVERRIDING SYSTEM VALUE
         SELECT ahead + seq, created_at, id, behind.id, topic, key, headers, payload, payload_bytes FROM message
         WHERE seq > behind.history_after AND seq <= upto AND taken_at >= behind.history_since
-            AND routes <> '{}' AND NOT is_copy AND matches(topic, behind.likes, behind.regexes);
+            AND routes <> '{}' AND NOT is_copy AND takes(topic, behind.likes, behind.regexes);
         UPDATE route SET history_after = upto WHERE id = behind.id;
     ELSE
         upto := stretch_end(
@@ -93,7 +104,7 @@ BEGIN
             pg_sequence_last_value('last_seq'), step);
         WITH adopted AS (
             DELETE FROM message WHERE routes = '{}' AND seq > behind.unrouted_after AND seq <= upto
-                AND matches(topic, behind.likes, behind.regexes)
+                AND takes(topic, behind.likes, behind.regexes)
             RETURNING *
         )
         INSERT INTO outbox (position, created_at, id, topic, key, headers, payload, payload_bytes)

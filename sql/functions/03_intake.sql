@@ -59,11 +59,22 @@ DECLARE
     keyless jsonb;
     keyed jsonb;
     bytes bigint;
+    -- Where many routes share a large intake, each would read past the others' messages. Then the
+    -- keyless ones, which have no order to keep, are logged topic by topic, with a run for each topic.
+    by_topic boolean := cardinality(their_topics) BETWEEN 4 AND cardinality(places) / 16;
 BEGIN
+    IF by_topic THEN
+        by_topic := (SELECT count(*) >= 4 FROM jsonb_object_keys(epochs));
+    END IF;
+    IF by_topic THEN
+        places := ARRAY(
+            SELECT place FROM unnest(places) WITH ORDINALITY picked(place, n) JOIN outbox ON outbox.ctid = place
+            ORDER BY CASE WHEN key IS NULL AND only_route IS NULL THEN topic END COLLATE "C" NULLS FIRST, n);
+    END IF;
     SELECT jsonb_object_agg(topic, ids::text), jsonb_object_agg(topic, signed_ids::text) INTO keyless, keyed
     FROM (
         SELECT topic, array_agg(id) AS ids, array_agg(CASE WHEN ordered THEN -id ELSE id END) AS signed_ids
-        FROM route, LATERAL (SELECT * FROM unnest(their_topics) topic WHERE matches(topic, likes, regexes) OFFSET 0) t
+        FROM route, LATERAL (SELECT * FROM unnest(their_topics) topic WHERE takes(topic, likes, regexes) OFFSET 0) t
         GROUP BY topic
     ) audiences;
 
@@ -83,16 +94,16 @@ BEGIN
             END,
             topic, key, headers, payload, payload_bytes
         FROM unnest(places) WITH ORDINALITY picked(place, n) JOIN outbox ON outbox.ctid = place
-        RETURNING seq, lane, routes, size
+        RETURNING seq, lane, routes, size, CASE WHEN by_topic AND key IS NULL AND NOT is_copy THEN topic END AS part
     ), owed AS (
         INSERT INTO run (route, lane, first_seq, last_seq, size, due, epoch)
         -- The microseconds keep the runs of one intake in the order of their first messages.
         SELECT abs(route), coalesce(key_lane, max(seq)), min(seq), max(seq), count(*),
             moment - (base + cardinality(places) - min(seq)) * interval '1 microsecond',
             (epochs -> abs(route)::text)::integer
-        FROM (SELECT unnest(routes) AS route, seq, lane FROM logged) deliveries,
+        FROM (SELECT unnest(routes) AS route, seq, lane, part FROM logged) deliveries,
             LATERAL (SELECT CASE WHEN route < 0 THEN lane END AS key_lane) kind
-        GROUP BY route, key_lane
+        GROUP BY route, key_lane, part
         ORDER BY 1, 2 -- whoever waits for runs locks them in this order
         ON CONFLICT (route, lane, epoch) DO UPDATE SET last_seq = excluded.last_seq, size = run.size + excluded.size
     )

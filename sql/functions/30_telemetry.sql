@@ -1,12 +1,13 @@
 -- These share a connection with heartbeats and waking, so each call does a small, bounded piece of work.
 
 -- What each route owes in some pages of the runs, as the view `backlog` has it for all of them.
+-- With no `first_page` it counts them all by their index, which passes over the pages of dead ones.
 CREATE OR REPLACE FUNCTION {schema}.count_runs(first_page bigint, pages integer)
 RETURNS TABLE (route_id integer, pending bigint, due_now bigint, retrying bigint, held_keys bigint, oldest_seconds float8)
 LANGUAGE plpgsql {pinned} AS $$
 DECLARE
-    start tid := format('(%s,0)', first_page);
-    stop tid := format('(%s,0)', first_page + pages);
+    start tid := format('(%s,0)', coalesce(first_page, 0));
+    stop tid := format('(%s,0)', coalesce(first_page + pages, 0));
 BEGIN
     RETURN QUERY
     SELECT route, messages - held, coalesce(come_due, 0), failing, held,
@@ -16,18 +17,26 @@ BEGIN
             count(*) FILTER (WHERE attempts > 0 AND due < 'infinity') AS failing,
             count(*) FILTER (WHERE due = 'infinity') AS held,
             min(first_seq) FILTER (WHERE due < 'infinity') AS oldest
-        FROM run WHERE ctid >= start AND ctid < stop GROUP BY route
+        FROM (
+            SELECT * FROM run WHERE ctid >= start AND ctid < stop
+            UNION ALL
+            SELECT live.* FROM route r, runs_of(r.id, r.epoch) live WHERE first_page IS NULL
+            OFFSET 0 -- or the grouping would talk the planner into the whole primary key
+        ) counted_now GROUP BY route
     ) owed;
 END $$;
 
 -- What belongs to no route yet. Counting stops at `most`; a longer outbox is estimated from its positions.
+-- `run_pages` is NULL while the runs are few enough to count in one step.
 CREATE OR REPLACE FUNCTION {schema}.count_unowned(
     most integer, OUT run_pages bigint, OUT waiting bigint, OUT oldest_seconds float8, OUT unrouted bigint
 ) LANGUAGE plpgsql {pinned} AS $$
 DECLARE
     since timestamptz;
 BEGIN
-    run_pages := pg_relation_size('run') / current_setting('block_size')::integer;
+    IF EXISTS (SELECT FROM route r, runs_of(r.id, r.epoch) OFFSET most) THEN
+        run_pages := pg_relation_size('run') / current_setting('block_size')::integer;
+    END IF;
     SELECT CASE WHEN count(*) < most OR min(position) < 0 THEN count(*) ELSE
         (SELECT max(position) FROM outbox WHERE deliver_at IS NULL OR deliver_at <= created_at) - min(position) + 1 END,
         min(created_at)

@@ -85,7 +85,7 @@ def test_one_intake_moves_a_bounded_number_of_bytes(db):
     db.execute("ALTER TABLE relay.outbox ALTER payload SET STORAGE EXTERNAL")
     put(db, *[("k", "x" * 3_000_000)] * 4)
     take_in_once = "SELECT taken, more FROM relay.intake(100, 0)"
-    assert [db.execute(take_in_once).fetchone() for _ in range(3)][1:] == [(2, True), (2, False)]
+    assert [db.execute(take_in_once).fetchone() for _ in range(2)] == [(2, True), (2, False)]
 
 
 def test_the_floor_rises_but_never_past_a_transaction_that_is_still_open(db, other):
@@ -153,3 +153,24 @@ def test_a_row_that_could_never_be_relayed_is_refused_by_name(db, columns, const
 def test_topics_match_as_the_shell_matches(db, pattern, topic):
     matches = "SELECT relay.matches(%s, relay.as_likes(ARRAY[%s]), relay.as_regexes(ARRAY[%s]))"
     assert db.execute(matches, [topic, pattern, pattern]).fetchone()[0] == fnmatchcase(topic, pattern)
+
+
+def test_many_routes_get_ranges_of_their_own_messages_and_keys_keep_their_order(db):
+    routes = [
+        {"name": f"r{n}", "topics": [f"t{n}"], "ordered": n > 0, "dead_holds_key": True} for n in range(4)
+    ]
+    db.execute("SELECT relay.register(%s)", [json.dumps(routes)])
+    db.execute(
+        "INSERT INTO relay.outbox (topic, key, payload)"
+        " SELECT 't' || n % 4, CASE WHEN n % 5 = 0 THEN 'k' END, to_json(n) FROM generate_series(1, 400) n"
+    )
+    assert [n for n in take_in(db, 400) if n % 5 == 0] == list(range(5, 401, 5))
+    owed = db.execute(
+        "SELECT name, array_agg(payload::text::int ORDER BY payload::text::int) FROM relay.run"
+        " JOIN relay.route r ON r.id = route, relay.messages_of(route, lane, first_seq, last_seq) GROUP BY 1"
+    ).fetchall()
+    assert dict(owed) == {"all": list(range(1, 401))} | {
+        f"r{n}": list(range(n or 4, 401, 4)) for n in range(4)
+    }
+    sparse = "SELECT count(*) FROM relay.run WHERE lane > 0 AND size < last_seq - first_seq + 1"
+    assert db.execute(sparse).fetchone() == (1,)  # the unordered route's share of the key

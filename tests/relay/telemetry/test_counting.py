@@ -40,8 +40,10 @@ async def take_census(url):
     return taker.latest, steps
 
 
-async def test_a_census_in_many_steps_agrees_with_the_view(db, database_url, routes, monkeypatch):
+@pytest.mark.parametrize("in_one_step", [False, True])
+async def test_a_census_agrees_with_the_view(db, database_url, routes, monkeypatch, in_one_step):
     monkeypatch.setattr(census, "PAGES_A_STEP", 3)
+    monkeypatch.setattr(census, "MOST_COUNTED", 10_000 if in_one_step else 500)
     add(db, 1500, key="n % 600")
     add(db, 70, topic="'b'")
     take_in(db)
@@ -52,7 +54,7 @@ async def test_a_census_in_many_steps_agrees_with_the_view(db, database_url, rou
 
     count, steps = await take_census(database_url)
     owed = count.routes[routes["a"]].owed
-    assert steps > 5
+    assert steps == 3 if in_one_step else steps > 5
     assert (owed.pending, owed.due, owed.retrying, owed.held_keys) == (1499, 1494, 1, 1)
     assert 120 <= owed.oldest_seconds < 3600, "what a dead letter holds has an alert of its own"
     assert backlog(db)["a"] == (1499, 1494, pytest.approx(owed.oldest_seconds, abs=60))
