@@ -46,6 +46,9 @@ class Dispatcher(BackgroundService):
 
     async def start(self) -> None:
         self._pump.routes = [self._runners(route) for route in self._routing.routes]
+        feeds = [runners.feed for runners in self._pump.routes]
+        for feed in feeds:
+            feed.neighbours = feeds
         self._shift.worker.on_wake(self._pump.wake)
 
     async def run(self, stopping: Stopping) -> None:

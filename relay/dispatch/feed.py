@@ -1,5 +1,6 @@
 """One route inside one worker: what it asks the database for, and what becomes of a failure."""
 
+import gc
 import logging
 import random
 import time
@@ -39,6 +40,8 @@ class Feed:
         self.lock = self.ledger.lock
         self.pace = pace.Pace()
         self.may_have_work = True
+        self.neighbours: Sequence[Feed] = (self,)
+        """The routes that share this worker's memory, this one among them."""
         self.trouble: Trouble | None = None
         """What the database has yet to be told."""
         self._stopping = stopping
@@ -47,7 +50,7 @@ class Feed:
         self._breaker = pace.Breaker()
         self._acknowledged_when_tripped = 0
         self._reached_once = False
-        self._message_bytes = 0
+        self._message_bytes = self._failed_bytes = 0
         self._second = self._logged = self._unlogged = 0
 
     def wanted(self, now: float, horizon: float, *, regardless: bool = False) -> int:
@@ -55,17 +58,22 @@ class Feed:
         self._notice_recovery()
         if not (self.may_have_work or regardless):
             return 0
+        if (held := self.bytes_held()) >= pace.OWN_BYTES:
+            held += sum([feed.bytes_held() for feed in self.neighbours if feed is not self])
         with self.lock:
             free = self._window.free(now, len(self.ledger.flying), holding=bool(self.ledger.holds))
             if self._breaker.probes:
                 return int(free > 0 and now >= self._breaker.probe_at)
             # What counts against a limit must start at once.
             ahead = 0 if self._is_limited else pace.ahead(self.pace.rate, horizon, self._message_bytes)
-            if not self.ledger.holds:
-                return pace.wanted(free, 0, ahead, self._message_bytes, 0)
-            return pace.wanted(
-                free, self.ledger.startable(), ahead, self._message_bytes, self.ledger.bytes_held()
-            )
+            startable = self.ledger.startable() if self.ledger.holds else 0
+            return pace.wanted(free, startable, ahead, self._message_bytes, held)
+
+    def bytes_held(self) -> int:
+        if not self.ledger.holds:
+            return 0
+        with self.lock:
+            return self.ledger.bytes_held()
 
     def receive(self, holds: list[Hold], now: float) -> None:
         with self.lock:
@@ -102,6 +110,12 @@ class Feed:
             if not self._breaker.probes and not (self.trouble and self.trouble.pause):
                 self.trouble = Trouble(verdict.error)
             self._log_failure(message, error, verdict)
+        # Tracebacks tie failed messages into cycles, and Python schedules collections by count, not size.
+        self._failed_bytes += len(message.body)
+        if self._failed_bytes >= pace.MOST_BYTES_HELD:
+            for feed in self.neighbours:
+                feed._failed_bytes = 0
+            gc.collect()
 
     def _stop_route(self, error: Unreachable | Pause) -> None:
         self.ledger.hand_back()

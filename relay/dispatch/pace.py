@@ -6,7 +6,10 @@ from relay.dispatch.verdict import backoff
 
 MOST_AHEAD = 8192
 """The most messages of a route that a worker holds beyond its free slots."""
-MOST_BYTES_HELD = 32 << 20
+MOST_BYTES_HELD = 18 << 20
+"""By all of a worker's routes together. One message of the largest size does not use it up."""
+OWN_BYTES = 1 << 20
+"""A route that holds less may claim whatever the others hold, so that a slow one cannot stop it."""
 BYTES_A_READ = 4 << 20
 MOST_AN_INTAKE = 8192
 SHORTEST_HORIZON = 0.05

@@ -104,6 +104,7 @@ class Runners:
 
     def _dismiss(self, runner: Runner) -> None:
         self.active.remove(runner)
+        runner.message = runner.task = None  # or a cycle keeps its last payload until the collector comes by
         self._free_slots.append(runner.slot)
         if not self.active:
             self._busy_seconds += time.monotonic() - self._busy_since

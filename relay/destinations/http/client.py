@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from functools import cached_property
 from ipaddress import IPv4Address, IPv6Address, ip_address
 
-from relay.destinations.http.connection import Connection, Dropped
+from relay.destinations.http.connection import Connection, Dropped, Request
 from relay.destinations.http.url import Origin
 from relay.destinations.network import TlsOptions, connecting, describe
 from relay.errors import Unreachable
@@ -43,7 +43,7 @@ class HttpClient:
         self._idle_count = 0
         self._sweeper: asyncio.TimerHandle | None = None
 
-    async def post(self, origin: Origin, request: bytes) -> tuple[int, bytes]:
+    async def post(self, origin: Origin, request: Request) -> tuple[int, bytes]:
         """Sends a whole request. Returns the status, and the reply's first bytes for `Reply` to parse.
 
         Raises `Unreachable` or `HttpError`. Cancelling the call closes its connection.

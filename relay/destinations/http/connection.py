@@ -8,6 +8,9 @@ from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
 
 MAX_REPLY_BYTES = 64 * 1024
 
+Request = bytes | tuple[bytes, bytes]
+"""A large body stays apart from the head, since joining them would copy it."""
+
 
 class HttpError(Exception):
     """A request that may have arrived, and was not acknowledged."""
@@ -49,12 +52,15 @@ class Connection(asyncio.Protocol):
         self._parser = HttpResponseParser(self)
         self._status: asyncio.Future[int] | None = None
 
-    def request(self, data: bytes) -> asyncio.Future[int]:
+    def request(self, data: Request) -> asyncio.Future[int]:
         """The status of the reply, once it is complete. `received` then holds its bytes."""
         self.used_lately = True
         self.received = b""
         status = self._status = self._loop.create_future()
-        self._transport.write(data)
+        if isinstance(data, bytes):
+            self._transport.write(data)
+        else:
+            self._transport.writelines(data)
         return status
 
     def abort(self) -> None:

@@ -12,8 +12,10 @@ from uuid import NAMESPACE_OID, uuid5
 from relay.destinations.envelope import envelope
 from relay.destinations.headers import ascii_headers, escaped, folded, is_name, is_value
 from relay.destinations.http import Url
+from relay.destinations.http.connection import Request
 from relay.message import Message
 
+LARGE_BODY = 64 * 1024
 JSON = "content-type: application/json\r\n"
 BYTES = "content-type: application/octet-stream\r\n"
 FRAMING = r"host|content-length|transfer-encoding|connection|keep-alive|upgrade|te|trailer|expect"
@@ -51,7 +53,7 @@ class Requests:
         self._start = url.request_start + "".join(f"{name}: {value}\r\n" for name, value in fixed.items())
         self._json, self._bytes = ("", "") if "content-type" in fixed else (JSON, BYTES)
 
-    def single(self, message: Message) -> bytes:
+    def single(self, message: Message) -> Request:
         lines = self._bytes if message.binary else self._json
         if headers := message.headers:
             lines = self._message_headers(headers, lines)
@@ -61,24 +63,26 @@ class Requests:
             lines += _cloudevent(message)
         return self._request(message.id_text, lines + _topic_line(message.topic), message.body)
 
-    def batch(self, messages: Sequence[Message]) -> bytes:
+    def batch(self, messages: Sequence[Message]) -> Request:
         batch_id = uuid5(NAMESPACE_OID, "".join([message.id_text for message in messages]))
         return self._request(str(batch_id), self._json, b"[%b]" % b",".join(map(envelope, messages)))
 
-    def _request(self, webhook_id: str, lines: str, body: bytes) -> bytes:
+    def _request(self, webhook_id: str, lines: str, body: bytes) -> Request:
         now = str(int(time()))
         if self._signers:
-            signed = f"{webhook_id}.{now}.".encode() + body
+            signed = f"{webhook_id}.{now}.".encode()
             lines += "webhook-signature:"
             for signer in self._signers:
                 signer = signer.copy()
                 signer.update(signed)
+                signer.update(body)
                 lines += f" v1,{b2a_base64(signer.digest(), newline=False).decode()}"
             lines += "\r\n"
-        return (
+        head = (
             f"{self._start}webhook-id: {webhook_id}\r\nwebhook-timestamp: {now}\r\n"
             f"{lines}content-length: {len(body)}\r\n\r\n"
-        ).encode() + body
+        ).encode()
+        return head + body if len(body) < LARGE_BODY else (head, body)
 
     def _message_headers(self, headers: Mapping[str, str], content_type: str) -> str:
         lines = ""
