@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -30,6 +31,7 @@ class RabbitMQ(BrokerSource):
     has_secret_address = True
     takes_requests = True
     one_reader = True
+    counts_returns = True
 
     def __init__(self, name: str, address: str, options: RabbitMQOptions) -> None:
         super().__init__(name, address, options)
@@ -49,12 +51,33 @@ class RabbitMQ(BrokerSource):
 
     async def fetch(self, most: int) -> list[Incoming]:
         consumer = self._consumer
+        if not consumer.tag:
+            if await self._last_reader_lingers():
+                await asyncio.sleep(FETCH_SECONDS)
+                return []
+            await consumer.consume()
+        if consumer.cancelled and not consumer.arrived:
+            raise Lost("the consumer was cancelled for a rest")
         if not consumer.arrived and not consumer.lost:
             consumer.news.clear()
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(consumer.news.wait(), FETCH_SECONDS)
         consumer.require_open()
         return [_incoming(*consumer.arrived.popleft()) for _ in range(min(most, len(consumer.arrived)))]
+
+    async def _last_reader_lingers(self) -> bool:
+        """Its messages return when RabbitMQ misses its heartbeats, and later ones must not overtake them."""
+        heartbeat = self._consumer.session.connection.params.heartbeat
+        patience = 3 * (heartbeat if isinstance(heartbeat, int) and heartbeat else 60)
+        if self.usurped_at is None or time.monotonic() > self.usurped_at + patience:
+            return False
+        if not await self._consumer.others():
+            self.usurped_at = None
+        return self.usurped_at is not None
+
+    async def fetch_last(self) -> list[Incoming]:
+        await self._consumer.cancel()
+        return await self.fetch(self.options.prefetch) if self._consumer.arrived else []
 
     def row(self, message: Incoming) -> dict[str, Any]:
         row = super().row(message)
@@ -78,15 +101,35 @@ class _Consumer:
         self.arrived: deque[tuple[Any, Any, bytes]] = deque()
         self.news = asyncio.Event()
         self.lost: str | None = None
+        self.tag = ""
+        self.cancelled = False
 
     async def start(self, settings: Any, queue: str, prefetch: int) -> None:
-        async def consume() -> None:
-            channel, call = self.session.channel, self.session.call
+        async def prepare() -> None:
+            channel = self.session.channel
             channel.add_on_cancel_callback(lambda _: self._lose(f"the queue {queue} is gone"))
-            await call(lambda done: channel.basic_qos(prefetch_count=prefetch, callback=done))
-            await call(lambda done: channel.basic_consume(queue, self._deliver, callback=done))
+            _keep_unreadable(channel)
+            await self._ask(channel.basic_qos, prefetch_count=prefetch)
 
-        await self.session.open(settings, CONNECT_SECONDS, consume)
+        self._queue = queue
+        await self.session.open(settings, CONNECT_SECONDS, prepare)
+
+    async def others(self) -> int:
+        reply = await self._ask(self.session.channel.queue_declare, self._queue, passive=True)
+        return int(reply.consumer_count)
+
+    async def consume(self) -> None:
+        reply = await self._ask(self.session.channel.basic_consume, self._queue, self._deliver)
+        self.tag = reply.consumer_tag
+
+    async def cancel(self) -> None:
+        if self.tag and not self.cancelled:
+            self.cancelled = True
+            await self._ask(self.session.channel.basic_cancel, self.tag)
+
+    async def _ask(self, method: Any, *arguments: object, **named: object) -> Any:
+        async with asyncio.timeout(CONNECT_SECONDS):
+            return (await self.session.call(lambda done: method(*arguments, **named, callback=done))).method
 
     def require_open(self) -> None:
         if self.lost:
@@ -99,6 +142,19 @@ class _Consumer:
     def _lose(self, why: str) -> None:
         self.lost = why
         self.news.set()
+
+
+def _keep_unreadable(channel: Any) -> None:
+    """pika rejects a message whose headers it will not decode, and so deletes it. It has no hook for this."""
+    deliver = channel._on_deliver
+
+    def on_deliver(method_frame: Any, header_frame: Any, body: bytes) -> None:
+        if header_frame.decode_error is not None:
+            header_frame.properties.fault = f"its headers could not be read: {header_frame.decode_error}"
+            header_frame.decode_error = None
+        deliver(method_frame, header_frame, body)
+
+    channel._on_deliver = on_deliver
 
 
 def _incoming(method: Any, properties: Any, body: bytes) -> Incoming:
@@ -116,5 +172,6 @@ def _incoming(method: Any, properties: Any, body: bytes) -> Incoming:
         # A client that asks again from a new queue must be answered there.
         identity=(id, reply_to, properties.correlation_id) if id and reply_to else None,
         binary=properties.content_type == "application/octet-stream" and "relay-topic" in headers,
+        fault=getattr(properties, "fault", None),
         receipt=method.delivery_tag,
     )

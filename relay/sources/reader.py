@@ -5,7 +5,7 @@ import contextlib
 import logging
 import random
 import time
-from collections import Counter
+from collections import Counter, deque
 from uuid import uuid4
 
 import orjson
@@ -38,6 +38,10 @@ class Reader:
         self._holder = uuid4()
         self._is_open = self._is_held_back = False
         self._topics = dict.fromkeys([source.fixed_topic] if source.fixed_topic else [])
+        self._in_hand: list[Incoming] = []
+        self._unstored: deque[list[Incoming]] = deque()
+        self._keep_until = 0.0
+        """What is in hand must be back with its sender well before a standby can take over."""
         self._room = 0
         self._look_at = self._fetched_at = self._failed_at = 0.0
         self._failures = 0
@@ -48,8 +52,9 @@ class Reader:
             try:
                 pause = await self._turn(stopping)
             except Exception as error:
-                # Whatever was fetched goes back to its sender, in its order.
-                await self._let_go()
+                # What was fetched goes back to its sender, in its order, unless that counts against it.
+                if not (self._in_hand and self.source.counts_returns and time.monotonic() < self._keep_until):
+                    await self._let_go()
                 pause = self._back_off(error)
             if pause:
                 await stopping.sleep(pause)
@@ -68,13 +73,15 @@ class Reader:
 
     async def _turn(self, stopping: Stopping) -> float:
         """Returns how long to wait before the next."""
-        if not self.database.connected:
-            await self.database.connect()
-        if self._room <= 0 or time.monotonic() >= self._look_at:
-            self._room = await self._look()
-            self._look_at = time.monotonic() + min(LOOK_EVERY, self._lease / 4)
-        if self._room <= 0:
-            if time.monotonic() - self._fetched_at > HAND_BACK_AFTER:
+        async with asyncio.timeout(self._keep_until - time.monotonic() if self._in_hand else None):
+            if not self.database.connected:
+                await self.database.connect()
+            if self._room <= 0 or time.monotonic() >= self._look_at:
+                self._room = await self._look()
+                self._look_at = time.monotonic() + min(LOOK_EVERY, self._lease / 4)
+        if self._room <= 0 and not self._in_hand:
+            if self._is_open and time.monotonic() - self._fetched_at > HAND_BACK_AFTER:
+                await self._take(await self.source.fetch_last())
                 await self._close_source()
             return LOOK_EVERY_WHEN_WAITING
         if not self._is_open:
@@ -83,26 +90,38 @@ class Reader:
                 await self.source.open(self.database)
             return 0.0
 
-        messages = await self.source.fetch(min(self._room, BATCH))
+        messages = self._in_hand or await self.source.fetch(min(self._room, BATCH))
         self._fetched_at = time.monotonic()
-        if messages:
-            for group in within(BATCH_BYTES, messages, lambda message: len(message.body)):
-                await self._store(group)
-            await self.source.acknowledge(messages)
+        await self._take(messages)
         if self._failures and (messages or self._fetched_at > self._failed_at + 2 * BACKOFF_MOST):
             self._say(logging.INFO, "source.back", "is being read again")
             self._failures = 0
             self._causes.clear()
         return 0.0
 
+    async def _take(self, messages: list[Incoming]) -> None:
+        if not messages:
+            return
+        if messages is not self._in_hand:
+            self._in_hand = messages
+            self._unstored = deque(within(BATCH_BYTES, messages, lambda message: len(message.body)))
+        while self._unstored:
+            await self._store(self._unstored[0])
+            self._unstored.popleft()
+        self._in_hand = []
+        await self.source.acknowledge(messages)
+
     async def _look(self) -> int:
         """How many messages may be taken before looking again."""
         source = self.source
-        if source.one_reader and not await self.database.all(
-            "hold_source", source.name, self._holder, self._lease
-        ):
-            await self._close_source()
-            return 0
+        if source.one_reader:
+            asked_at = time.monotonic()
+            if not (held := await self.database.all("hold_source", source.name, self._holder, self._lease)):
+                await self._close_source()
+                return 0
+            self._keep_until = asked_at + self._lease / 2
+            if held[0][0]:
+                source.usurped_at = asked_at
         if source.max_backlog is None:
             return 100 * BATCH
         topics = orjson.dumps(list(self._topics))
@@ -131,7 +150,7 @@ class Reader:
 
     async def _close_source(self) -> None:
         if self._is_open:
-            self._is_open = False
+            self._is_open, self._in_hand, self._unstored = False, [], deque()
             try:
                 await asyncio.wait_for(self.source.close(), CLOSE_SECONDS)
             except Exception as error:

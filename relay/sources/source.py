@@ -45,6 +45,10 @@ class Source:
 
     one_reader = False
     """Whether order needs one host to read it while the others stand by."""
+    usurped_at: float | None = None
+    """When this reader took over from one that never let go, and that may still hold messages."""
+    counts_returns = False
+    """Whether the sender may drop a message that is handed back often, as a quorum queue does."""
     max_backlog: int | None = None
     fixed_topic: str | None = None
     """The topic of all its messages, if they have the same."""
@@ -67,6 +71,10 @@ class Source:
     async def fetch(self, most: int) -> list[Incoming]:
         """The next messages in order, or none after a short wait."""
         raise NotImplementedError
+
+    async def fetch_last(self) -> list[Incoming]:
+        """Before a rest: asks for no more, and returns what should be stored rather than handed back."""
+        return []
 
     def row(self, message: Incoming) -> dict[str, Any]:
         """The message as `receive` in `sql/functions` takes it."""

@@ -54,7 +54,7 @@ class Table(Source):
 
     def __init__(self, name: str, address: str, options: TableOptions) -> None:
         super().__init__(name, address, options)
-        if not (match := _ADDRESS.fullmatch(address)):
+        if not (address.isprintable() and (match := _ADDRESS.fullmatch(address))):
             raise ValueError('from must look like "table:outbox" or "table:public.outbox"')
         self._quoted = Identifier(*filter(None, match.groups())).as_string()
         if options.key and not any(column for _, column in _parts(options.key)):

@@ -5,10 +5,11 @@ SELECT {schema}.receive($1, $2::json, NULL);
 SELECT {schema}.backlog(ARRAY(SELECT json_array_elements_text($1::json)), $2);
 
 -- name: hold_source
+-- No row if another has it. True if it was taken from a holder that never let go.
 INSERT INTO {schema}.source_lease AS held VALUES ($1, $2::uuid, now() + make_interval(secs => $3))
 ON CONFLICT (source) DO UPDATE SET holder = excluded.holder, expires_at = excluded.expires_at
 WHERE held.holder = excluded.holder OR held.expires_at < now()
-RETURNING true;
+RETURNING EXISTS (SELECT FROM {schema}.source_lease WHERE source = $1 AND holder <> $2::uuid);
 
 -- name: release_source
 DELETE FROM {schema}.source_lease WHERE source = $1 AND holder = $2::uuid;

@@ -189,6 +189,23 @@ def test_a_standby_takes_over_in_order(sources, queue):
     assert sources.stored(202) == list(range(-1, 201))
 
 
+def test_a_standby_does_not_overtake_what_a_frozen_reader_holds(sources, queue, db):
+    queue.send(*numbers(5))
+    db.execute("INSERT INTO relay.source_lease VALUES ('in', gen_random_uuid(), now())")
+    with queue.channel() as frozen:
+        frozen.basic_qos(prefetch_count=2)
+        frozen.basic_consume(queue.name, lambda *_: None)
+        fetches = []
+
+        def count_fetches(source):
+            fetch = source.fetch
+            source.fetch = lambda most: fetches.append(most) or fetch(most)
+
+        sources.start(queue.source(), count_fetches)
+        sources.wait_until(lambda: len(fetches) > 1)
+    assert sources.stored(5) == list(range(5))
+
+
 def test_fetching_stops_at_max_backlog_and_only_its_own_routes_count(sources, queue, db, monkeypatch):
     monkeypatch.setattr(reader, "HAND_BACK_AFTER", 0)
     routes = [{"name": n, "topics": [n], "ordered": True, "dead_holds_key": True} for n in ("in", "other")]
@@ -197,14 +214,55 @@ def test_fetching_stops_at_max_backlog_and_only_its_own_routes_count(sources, qu
     while len(take_in(db)) < 50:
         pass
     queue.send(*numbers(15))
-    sources.start(queue.source(max_backlog=10))
+    sources.start(queue.source(max_backlog=10, prefetch=2))
     sources.wait_for_event("source.held_back")
-    assert take_in(db)[50:] == list(range(10))
-    assert db.execute("SELECT relay.backlog('{in}', 100)").fetchone() == (10,)
-    with queue.channel() as channel:  # what it had prefetched is there for other consumers
-        sources.wait_until(lambda: channel.queue_declare(queue.name, passive=True).method.message_count == 5)
+    with queue.channel() as channel:  # it stores what it had prefetched, and leaves the rest to others
+        sources.wait_until(lambda: not channel.queue_declare(queue.name, passive=True).method.consumer_count)
+        taken = 15 - channel.queue_declare(queue.name, passive=True).method.message_count
+    assert 10 <= taken <= 12 and sources.stored(taken) == take_in(db)[50:] == list(range(taken))
+    assert db.execute("SELECT relay.backlog('{in}', 100)").fetchone() == (taken,)
     db.execute("DELETE FROM relay.run")
-    assert sources.stored(5) == list(range(10, 15))
+    assert sources.stored(15 - taken) == list(range(taken, 15))
+
+
+@pytest.fixture
+def quorum(queue):
+    """A queue that drops a message the first time that it is handed back."""
+    queue.name += "-quorum"
+    with queue.channel() as channel:
+        limited = {"x-queue-type": "quorum", "x-delivery-limit": 0}
+        channel.queue_declare(queue.name, durable=True, arguments=limited)
+    return queue
+
+
+def test_a_database_that_refuses_to_store_uses_up_no_delivery_limit(sources, quorum, db):
+    quorum.send(*numbers(5))
+    db.execute("ALTER FUNCTION relay.receive RENAME TO broken")
+    sources.start(quorum.source())
+    sources.wait_until(lambda: "the database failed" in sources.caplog.text)
+    db.execute("ALTER FUNCTION relay.broken RENAME TO receive")
+    assert sources.stored(5) == list(range(5))
+
+
+def test_resting_at_max_backlog_uses_up_no_delivery_limit(sources, quorum, monkeypatch):
+    monkeypatch.setattr(reader, "HAND_BACK_AFTER", 0)
+    quorum.send(*numbers(5))
+    sources.start(quorum.source(max_backlog=1))
+    assert sources.stored(5) == list(range(5))
+
+
+def test_amqp_headers_that_are_nested_too_deeply_to_read_lose_no_body(sources, queue, monkeypatch):
+    def nested(depth):
+        return {"a": nested(depth - 1)} if depth else {}
+
+    with monkeypatch.context() as patch:  # a sender with another client
+        patch.setattr("pika.data._MAX_FIELD_NESTING_DEPTH", 100)
+        queue.send(b"33", headers=nested(33))
+    queue.send(b"32", headers=nested(32))
+    sources.start(queue.source())
+    assert sources.stored(1) == [32]
+    [(reason, body)] = sources.refused("reason, body")
+    assert "more than 32 deep" in reason and body == b"33"
 
 
 def test_the_same_id_is_a_duplicate_only_within_one_source(sources, rabbitmq, db):
