@@ -60,7 +60,7 @@ BEGIN
         SELECT count(*) FROM (
             SELECT FROM message WHERE routes = '{}' AND EXISTS (
                 SELECT FROM unnest(their_topics) theirs
-                WHERE NOT EXISTS (SELECT FROM route WHERE matches(theirs, likes, regexes))
+                WHERE NOT EXISTS (SELECT FROM route WHERE takes(theirs, likes, regexes))
             ) LIMIT enough
         ) unrouted
     ) + (
@@ -69,7 +69,7 @@ BEGIN
                 SELECT size FROM run WHERE route = r.id AND suspicion < 2 AND due < 'infinity' LIMIT enough
             ) owed
         )), 0)
-        FROM route r WHERE EXISTS (SELECT FROM unnest(their_topics) theirs WHERE matches(theirs, likes, regexes))
+        FROM route r WHERE EXISTS (SELECT FROM unnest(their_topics) theirs WHERE takes(theirs, likes, regexes))
     );
 END $$;
 

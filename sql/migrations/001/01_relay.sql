@@ -29,6 +29,17 @@ CREATE TABLE {schema}.outbox (
     )
 ) WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 10000, vacuum_truncate = off);
 
+-- Messages and errors are Unicode. Text that the server could not convert would fail every read or settle.
+DO $$ BEGIN
+    IF pg_catalog.getdatabaseencoding() = 'SQL_ASCII' THEN -- stores any bytes, so UTF-8 is safe in it
+        ALTER TABLE {schema}.outbox ADD CONSTRAINT text_is_utf8
+            CHECK (convert_to(concat_ws(' ', topic, key, headers, payload), 'UTF8') IS NOT NULL);
+    ELSIF pg_catalog.getdatabaseencoding() <> 'UTF8' THEN
+        RAISE USING MESSAGE = 'outbox-relay needs a database whose encoding is UTF8, and this one has '
+            || pg_catalog.getdatabaseencoding() || '. Make one with: createdb --encoding=UTF8 --template=template0';
+    END IF;
+END $$;
+
 -- Each row is in one of these, so intake never walks past messages that are not due.
 CREATE INDEX outbox_ready ON {schema}.outbox (position) WHERE deliver_at IS NULL OR deliver_at <= created_at;
 CREATE INDEX outbox_delayed ON {schema}.outbox (deliver_at, position) WHERE deliver_at > created_at;
