@@ -38,6 +38,11 @@ _is_group = re.compile(r"[!-~]{1,128}").fullmatch
 _is_hopeless = re.compile(
     r"(?i)InvalidMessageContents|BatchRequestTooLong|Parameter\w*: .*(too long|shorter than|longer than)"
 ).search
+# The queue, the topic, the login or the service is gone, whatever the message.
+_is_outage = re.compile(
+    "NonExistentQueue|QueueDoesNotExist|^NotFound|ExpiredToken|InvalidClientTokenId|UnrecognizedClient"
+    "|SignatureDoesNotMatch|InvalidSecurity|ServiceUnavailable"
+).search
 
 
 @dataclass(frozen=True)
@@ -166,7 +171,10 @@ class _Calls(Link):
             self.lose(Lost(f"{place}: {error}"))
             return
         except ClientError as error:
-            failure = _refusal(place, error.response.get("Error", {}))
+            cause = error.response.get("Error", {})
+            failure = _refusal(place, cause)
+            if _is_outage(str(cause.get("Code"))):
+                self.lose(Lost(str(failure)))
             for entry in entries:
                 answers.give(entry.position, Suspect(failure) if isinstance(failure, Reject) else failure)
         else:

@@ -53,7 +53,7 @@ def split_url(url: str | None, example: str) -> SplitResult:
     """A URL with a host and a valid port. The error never quotes it, since it may hold a secret."""
     try:
         parts = urlsplit((url or "").strip())
-        if parts.hostname and parts.port != 0 and parts.hostname.encode("idna"):
+        if parts.hostname and parts.port != 0 and parts.hostname.encode("idna") and parts.geturl().encode():
             return parts
     except ValueError:
         pass

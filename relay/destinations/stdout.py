@@ -28,6 +28,8 @@ class Stdout(Destination):
     keeps_order = True
 
     async def send_batch(self, messages: Sequence[Message]) -> Sequence[BaseException | None]:
+        if sys.__stdout__ is None:  # its descriptor may be some other file's by now
+            raise Unreachable("standard output is closed")
         job = _Job([envelope(message) + b"\n" for message in messages])
         _jobs().put(job)
         try:
@@ -87,10 +89,16 @@ def _other_workers_excluded() -> Iterator[None]:
             fcntl.lockf(STDOUT, fcntl.LOCK_UN)
 
 
+_line_is_open = False
+
+
 def _write(data: bytes) -> None:
-    rest = memoryview(data)
+    """After a write that failed halfway, as on a full disk, the next starts a line of its own."""
+    global _line_is_open
+    rest = memoryview(b"\n" + data if _line_is_open else data)
     while rest:
         try:
             rest = rest[os.write(STDOUT, rest) :]
+            _line_is_open = bool(rest)
         except BlockingIOError:  # whoever shares the pipe has made it non-blocking
             select.select([], [STDOUT], [])

@@ -109,3 +109,15 @@ def test_a_missing_queue_or_topic_is_named_and_uses_no_attempt(moto, kind):
 def test_a_queue_may_be_named_as_in_its_url():
     address = "sqs://sqs.eu-north-1.amazonaws.com/123456789012/Orders.fifo"
     assert Queue.parse(address) == Queue("Orders.fifo", "123456789012", "eu-north-1")
+
+
+def test_a_queue_that_is_deleted_while_in_use_costs_no_attempt(moto):
+    harness = SqsHarness(moto)
+
+    async def work(destination):
+        assert await attempt(destination, [message()]) == [None]
+        harness.sqs.delete_queue(QueueUrl=harness.queue)
+        return await attempt(destination, [message()])
+
+    [refusal] = using(harness.destination(), work)
+    assert isinstance(refusal, Unreachable)

@@ -53,6 +53,12 @@ def test_a_private_certificate_needs_its_authority_or_an_opt_out(request, kind, 
     assert send(harness, message()) == [None]
 
 
+def test_nats_never_goes_without_the_tls_that_its_address_asks_for(nats_server):
+    harness = NatsHarness(nats_server)
+    harness.to = harness.to.replace("nats://", "natss://")
+    assert kinds(send(harness, message())) == [Unreachable]
+
+
 @pytest.mark.parametrize(("kind", "server"), WITH_PASSWORDS)
 def test_a_wrong_password_is_named_and_uses_no_attempt(request, kind, server):
     harness = kind(request.getfixturevalue(server))

@@ -75,3 +75,26 @@ def test_a_closed_pipe_is_unreachable():
     with writer("print(repr(send([message()])), file=sys.stderr)", write_end) as process:
         os.close(write_end)
         assert b"Unreachable('cannot write to standard output: Broken pipe')" in process.stderr.read()
+
+
+def test_an_output_that_was_closed_from_the_start_acknowledges_nothing(project):
+    project.settings('routes.out.to = "stdout:"')
+    project.send(1)
+    host = project.start(prefix=["sh", "-c", 'exec "$@" >&-', "sh"])
+    assert "standard output" in host.wait_for_event("route.unreachable")["message"]
+    assert (host.stop(), project.count("run")) == (0, 1)
+
+
+def test_a_line_that_a_full_disk_cut_short_does_not_spoil_its_repeat(tmp_path):
+    code = """
+from resource import RLIMIT_FSIZE, getrlimit, setrlimit
+before = getrlimit(RLIMIT_FSIZE)
+setrlimit(RLIMIT_FSIZE, (20, before[1]))
+assert send([message(b"7")]) != [None]
+setrlimit(RLIMIT_FSIZE, before)
+assert send([message(b"7")]) == [None]
+"""
+    with (tmp_path / "out").open("wb") as output, writer(code, output) as process:
+        assert process.wait(60) == 0, process.stderr.read()
+    cut, whole = (tmp_path / "out").read_bytes().splitlines()
+    assert (len(cut), json.loads(whole)["payload"]) == (20, 7)
