@@ -9,7 +9,8 @@ from pool import Duration, Secret, Size, parse_duration
 from relay.errors import RelayError
 
 MAX_CONCURRENCY = 10_000
-_SET = re.compile(r"\[!?(.[^]]{0,255})\]")
+LONGEST_PATTERN = 1000
+_SET = re.compile(r"\[(!.[^]]*|[^!][^]]*)\]", re.DOTALL)
 
 
 def _require(holds: bool, complaint: str) -> None:
@@ -57,6 +58,7 @@ class RelayOptions:
     def __post_init__(self) -> None:
         _require(0 < len(self.schema.encode()) <= 63, "schema must be 1 to 63 bytes long")
         _require(self.schema.isprintable() and "$" not in self.schema, "schema must be printable, with no $")
+        _require(self.retention_size < 2**63, "retention_size must be under 8,388,608 TB")
         _require(self.threads > 0, "threads must be at least 1")
         _require(self.transactions > 0, "transactions must be at least 1")
         _require(self.database_timeout > 0, "database_timeout must be more than 0")
@@ -89,9 +91,12 @@ class RouteOptions:
 
     def __post_init__(self) -> None:
         _require(bool(self.topics) and all(self.topics), 'topics needs a pattern, such as "order.*"')
-        ranges = [
-            span for t in self.topics for inside in _SET.findall(t) for span in re.findall("(.)-(.)", inside)
-        ]
+        _require(
+            all(len(t) <= LONGEST_PATTERN and t.isprintable() for t in self.topics),
+            f"a pattern in topics must be at most {LONGEST_PATTERN} printable characters",
+        )
+        sets = [inside.removeprefix("!") for t in self.topics for inside in _SET.findall(t)]
+        ranges = [span for inside in sets for span in re.findall("(.)-(.)", inside)]
         _require(
             all(low <= high for low, high in ranges), "topics has a range that runs backwards: write [a-z]"
         )
@@ -99,7 +104,8 @@ class RouteOptions:
         _require(0 < self.concurrency <= MAX_CONCURRENCY, f"concurrency must be 1 to {MAX_CONCURRENCY}")
         _require(self.max_attempts > 0, "max_attempts must be at least 1")
         _require(
-            self.max_in_flight is None or 0 < self.max_in_flight < 2**31, "max_in_flight must be at least 1"
+            self.max_in_flight is None or 0 < self.max_in_flight < 2**31,
+            "max_in_flight must be 1 to 2,147,483,647",
         )
         if self.rate_limit is not None:
             per_second(self.rate_limit)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import orjson
 
 from pool import Settings, SettingsError
+from pool.board import SLOTS
 from relay import destinations
 from relay.destination import Destination
 from relay.handlers import Around, Handler, HandlerOptions
@@ -89,6 +90,10 @@ def build_routes(settings: Settings, handlers: Mapping[str, Handler], *, skip_ha
             )
     if len(routes) > MOST_ROUTES:
         raise SettingsError(f"A host serves at most {MOST_ROUTES} routes. Spread them over several hosts.")
+    if (slots := sum(route.options.concurrency for route in routes)) > SLOTS:
+        raise SettingsError(
+            f"The routes' concurrency adds up to {slots:,}, and the limit is {SLOTS:,}. Lower it on some."
+        )
     return routes
 
 
