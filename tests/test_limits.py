@@ -209,7 +209,9 @@ def test_an_endpoint_is_refused_only_past_the_limits(db, database_url):
         insert = f"INSERT INTO relay.endpoint ({', '.join(row)}) VALUES ({', '.join(['%s'] * len(row))})"
         db.execute(insert, list(row.values()))
 
-    Stage(db, database_url).route("r-delivery")
+    stage = Stage(db, database_url)
+    stage.route("r")
+    stage.route("r-delivery")
     for _, edge, column, make in ENDPOINTS.values():
         add(column, make(edge))
         with pytest.raises(psycopg.errors.CheckViolation, match=f'constraint "{column}'):
