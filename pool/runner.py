@@ -63,6 +63,7 @@ def child_main(
             join_service()
         else:
             loop.add_signal_handler(signal.SIGTERM, runner.terminated)
+            processes.reset_signals_in_forks()
         loop.run_until_complete(runner.run())
     except StartError as error:
         log.debug("The %s cannot start", identity, exc_info=error, extra={"event": "worker.start_failed"})

@@ -40,6 +40,22 @@ def release_signals() -> None:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
 
+def reset_signals_in_forks() -> None:
+    """A fork inherits the loop's handler: it would ignore its own SIGTERM, and pass it on to this process."""
+
+    def in_the_fork() -> None:
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+
+    if sys.platform != "win32":
+        os.register_at_fork(
+            before=lambda: signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM]),
+            after_in_parent=lambda: signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM]),
+            after_in_child=in_the_fork,
+        )
+
+
 def die_with_parent() -> None:
     import multiprocess
 

@@ -17,6 +17,7 @@ HOST, WORKER, BOTH = ("host",), ("worker",), ("host", "worker")
 
 MOST_FAILED_STARTS = 6
 FIRST_WORKERS_WAIT = 0.4
+WAIT_AFTER_FAILED_SPARE = 5.0
 
 Place = tuple[tuple[str, ...], int]
 
@@ -39,6 +40,7 @@ class Roster:
         self.was_complete = False
         self._spawn, self._embed = spawn, embed
         self._records: dict[Place, _Record] = {}
+        self._spare_not_before = 0.0
 
     def places(self) -> list[Place]:
         if self._embed:
@@ -101,11 +103,15 @@ class Roster:
         )
 
     def add_spare(self) -> None:
-        if not any(child.spare for child in self.children):
+        if not any(child.spare for child in self.children) and time.monotonic() >= self._spare_not_before:
             try:
                 self._add(Identity(os.urandom(6).hex(), self.options.workers, WORKER, True), self._spawn)
             except (OSError, StartError) as error:
-                log.error("A spare worker cannot start: %s", error, extra={"event": "worker.start_failed"})
+                self._spare_failed(str(error))
+
+    def _spare_failed(self, reason: str) -> None:
+        log.error("A spare worker cannot start: %s", reason, extra={"event": "worker.start_failed"})
+        self._spare_not_before = time.monotonic() + WAIT_AFTER_FAILED_SPARE
 
     def _add(self, identity: Identity, launch: Launch) -> None:
         self.children += (Child(identity, launch, self.options),)
@@ -123,7 +129,7 @@ class Roster:
         """Decide when its place is filled again. Raises StartError when the host should give up."""
         if child.spare:
             if child.failure:
-                log.error("%s", child.failure, extra={"event": "worker.start_failed"})
+                self._spare_failed(child.failure)
             return
         record = self._records.setdefault(_place(child), _Record())
         if child.started_at is not None:

@@ -298,3 +298,15 @@ async def test_an_apps_own_log_handlers_get_no_secret(host, caplog, request):
         await until(lambda: "RuntimeError: *** was refused" in caplog.text)
     assert "3f9a1c77e2" not in caplog.text
     assert [record.args for record in caplog.records if record.name == "library"] == [("client", "***")]
+
+
+async def test_a_spare_that_cannot_start_is_not_tried_again_at_once(host, caplog):
+    @host.service(per="supervisor")
+    class Asks(pool.BackgroundService):
+        def __init__(self, workers: pool.Workers):
+            for _ in range(10):
+                workers.start_spare()
+
+    async with host.lifespan():
+        await until(lambda: "spare worker cannot start" in caplog.text)
+    assert caplog.text.count("spare worker cannot start") == 1

@@ -244,3 +244,30 @@ def test_a_long_call_that_has_just_freed_its_slot_is_not_stuck():
     watch = StuckWatch(100)
     assert watch_until(watch, 100, 150, last_deadline=160) is None
     assert watch_until(watch, 150, 200, last_deadline=0) == 165
+
+
+@pytest.mark.parametrize("call", ["fork_and_end()", "await asyncio.to_thread(fork_and_end)"])
+def test_ending_a_fork_ends_it_and_not_its_worker(launch, call):
+    app = launch(f"""
+    import multiprocessing
+
+    def fork_and_end():
+        fork = multiprocessing.get_context("fork").Process(target=time.sleep, args=(5,))
+        fork.start()
+        fork.terminate()
+        fork.join()
+        return fork.exitcode
+
+    @host.service(per="worker")
+    class Forks(pool.BackgroundService):
+        async def run(self, stopping):
+            code = {call}
+            program = await asyncio.create_subprocess_exec("sleep", "5")
+            program.terminate()
+            say("ended", codes=[code, await program.wait()], stopping=stopping.is_set())
+            await stopping.wait()
+    """)
+    ended = app.wait_for("ended")[0]
+    assert (ended["codes"], ended["stopping"]) == ([-signal.SIGTERM] * 2, False)
+    os.kill(ended["pid"], signal.SIGTERM)
+    app.wait_for("ended", 2)
