@@ -27,7 +27,7 @@ CREATE OR REPLACE FUNCTION {schema}.unsummarised() RETURNS bigint LANGUAGE sql S
 RETURN coalesce((SELECT (max(block) + 1) << 13 FROM {schema}.log_summary), 0);
 
 -- One step, of a few milliseconds, of keeping `log_summary`. Returns whether another is worth taking at
--- once. The newest half a million messages are left out, since reading them is quick enough. While
+-- once. The newest 130,000 or so messages are left out, since reading them is quick enough. While
 -- intake is busy, all hosts together spend about 1% of the time on it, unless someone waits in a `hurry`.
 CREATE OR REPLACE FUNCTION {schema}.summarise_log(hurry boolean DEFAULT false) RETURNS boolean
 LANGUAGE plpgsql {pinned} SET enable_sort = off AS $$
@@ -40,7 +40,7 @@ DECLARE
     busy boolean;
     rested timestamptz;
 BEGIN
-    IF (next_block < (newest >> 13) - 64) IS NOT TRUE THEN
+    IF (next_block < (newest >> 13) - 16) IS NOT TRUE THEN
         DELETE FROM log_summary WHERE block = ANY(ARRAY(
             SELECT block FROM log_summary
             WHERE block < (SELECT swept_seq >> 13 FROM sweep) AND NOT EXISTS (
