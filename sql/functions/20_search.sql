@@ -4,6 +4,14 @@
 CREATE OR REPLACE FUNCTION {schema}.lane_of(key text) RETURNS bigint LANGUAGE sql IMMUTABLE
 RETURN hashtextextended(key COLLATE "C", 0) | (1::bigint << 63);
 
+-- The outbox, by way of its two indexes. An outbox that once had a backlog keeps its empty pages, and a
+-- plain scan would read them all. The planner inlines it.
+CREATE OR REPLACE FUNCTION {schema}.outbox_rows() RETURNS SETOF {schema}.outbox LANGUAGE sql STABLE AS $$
+    SELECT * FROM {schema}.outbox WHERE deliver_at IS NULL OR deliver_at <= created_at
+    UNION ALL
+    SELECT * FROM {schema}.outbox WHERE deliver_at > created_at
+$$;
+
 -- The messages after the position returned were taken in at `moment` or later. A binary search.
 CREATE OR REPLACE FUNCTION {schema}.seq_before(moment timestamptz) RETURNS bigint LANGUAGE plpgsql {pinned} AS $$
 DECLARE

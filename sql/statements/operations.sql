@@ -40,7 +40,7 @@ SELECT count(*) FILTER (WHERE NOT later) AS outbox, count(*) FILTER (WHERE later
         now() - min(greatest(created_at, deliver_at)) FILTER (WHERE NOT later AND only_route IS NULL)), 0)
         AS outbox_oldest_seconds,
     (SELECT count(*) FROM {schema}.message WHERE routes = '{}') AS unrouted
-FROM {schema}.outbox, LATERAL (SELECT deliver_at IS NOT NULL AND deliver_at > now() AS later) kind;
+FROM {schema}.outbox_rows(), LATERAL (SELECT deliver_at IS NOT NULL AND deliver_at > now() AS later) kind;
 
 -- name: status_workers
 SELECT worker AS id, host, pid, CASE WHEN expires_at <= now() THEN 'stale' ELSE state END AS state,
@@ -195,7 +195,7 @@ UNION ALL
 SELECT NULL, (SELECT name FROM {schema}.route WHERE id = only_route),
     CASE WHEN deliver_at > now() THEN 'delayed' ELSE 'in_outbox' END, key, NULL, NULL, NULL,
     CASE WHEN deliver_at > now() THEN deliver_at END
-FROM {schema}.outbox WHERE id = $1;
+FROM {schema}.outbox_rows() WHERE id = $1;
 
 -- name: story_message
 SELECT id, topic, key, created_at, headers, payload::text, payload_bytes FROM (
@@ -203,7 +203,7 @@ SELECT id, topic, key, created_at, headers, payload::text, payload_bytes FROM (
     UNION ALL
     SELECT id, topic, key, created_at, headers, payload, payload_bytes FROM {schema}.dead_letter WHERE id = $1
     UNION ALL
-    SELECT id, topic, key, created_at, headers, payload, payload_bytes FROM {schema}.outbox WHERE id = $1 AND $2 IS NULL
+    SELECT id, topic, key, created_at, headers, payload, payload_bytes FROM {schema}.outbox_rows() WHERE id = $1 AND $2 IS NULL
 ) anywhere LIMIT 1;
 
 -- name: tail_end
