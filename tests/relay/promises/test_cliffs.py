@@ -93,6 +93,7 @@ async def test_a_large_backlog_costs_a_fresh_message_next_to_nothing(database_ur
 
 
 async def test_an_old_snapshot_loses_nothing_is_named_and_leaves_no_lasting_cost(project, database_url, db):
+    project.environment["DATABASE_URL"] = database_url  # a pooler's sessions would outlast the host
     fresh = await cost_of_a_message(database_url, db)
     execute(database_url, "DELETE FROM relay.heartbeat")
     project.app("""

@@ -70,9 +70,9 @@ def test_a_link_that_goes_silent_is_replaced(project, database_url):
     assert "no reply within 1 s" in host.log
 
 
-def test_a_database_that_was_read_only_for_a_while_is_used_again(project, db, server_url):
+def test_a_database_that_was_read_only_for_a_while_is_used_again(project, db, server_url, database_url):
     project.app(NOTE_ALL)
-    host = project.start()
+    host = project.start(database_url=database_url)  # a pooler's own sessions would stay writable
     with psycopg.connect(server_url, autocommit=True) as server:
         server.execute(f"ALTER DATABASE {db.info.dbname} SET default_transaction_read_only = on")
         db.execute(
@@ -99,7 +99,7 @@ def test_a_database_whose_default_is_serializable_needs_no_setting(project, db):
 LOCK_HELD = "SELECT count(*) FROM pg_locks WHERE locktype = 'advisory' AND objsubid = 2 AND database = %s"
 
 
-def test_producers_send_notify_only_while_a_host_is_idle(project, db):
+def test_producers_send_notify_only_while_a_host_is_idle(project, db, database_url):
     [(database, outbox)] = db.execute(
         "SELECT oid, 'relay.outbox'::regclass::oid FROM pg_database WHERE datname = current_database()"
     )
@@ -107,7 +107,7 @@ def test_producers_send_notify_only_while_a_host_is_idle(project, db):
     project.send("unheard")
     assert not list(db.notifies(timeout=0))
     project.app(NOTE_ALL)
-    project.start()
+    project.start(database_url=database_url)  # behind a pooler it never asks
     project.wait_until(lambda: db.execute(LOCK_HELD, [database]).fetchone()[0])
     project.send("heard")
     assert list(db.notifies(timeout=30, stop_after=1))
