@@ -58,6 +58,9 @@ DECLARE
     budget integer := 4000;
     logged bigint := pg_sequence_last_value('last_seq');
 BEGIN
+    -- The worker that reported an outage cannot see it end if others deliver all that was waiting.
+    UPDATE route r SET unreachable_since = NULL WHERE unreachable_since IS NOT NULL
+        AND NOT EXISTS (SELECT FROM runs_of(r.id, r.epoch) WHERE due <= now() OFFSET 0);
     IF NOT EXISTS (SELECT FROM route WHERE epoch_seq <= logged - after)
         AND last_position() - (SELECT floor FROM outbox_floor) BETWEEN -1 AND after THEN
         RETURN;

@@ -1,4 +1,4 @@
-"""What becomes of a dead worker's runs."""
+"""What becomes of the runs, and the reports, that a worker leaves behind."""
 
 import json
 import math
@@ -64,3 +64,15 @@ async def test_an_eviction_is_followed_at_once_by_the_poll_that_starts_a_spare(d
         await database.connect()
         await heartbeats.step()
     assert waker.due == 0
+
+
+def test_a_route_stops_counting_as_unreachable_once_nothing_waits_for_it(db):
+    def is_down():
+        db.execute("SELECT relay.tidy(4000)")
+        return db.execute("SELECT unreachable_since IS NOT NULL FROM relay.route").fetchone()[0]
+
+    claim(db, 1, "NULL")
+    db.execute("UPDATE relay.route SET unreachable_since = now()")
+    assert is_down()
+    db.execute("SELECT relay.settle('w', 2, '{1}', '{1}', '{1}', '{1}', '{1}', '{0}', NULL)")
+    assert not is_down()
