@@ -90,7 +90,7 @@ def test_a_new_project_relays_a_message_as_its_readme_and_procfile_say(folder, e
     assert (folder / "Procfile").read_text() == f"release: {migrate}\nworker: {run}\n"
     for line in (migrate, send, f"{run} --until-empty --workers 1"):
         done = python("-m", *shlex.split(line), cwd=folder)
-    (record,) = [json.loads(line) for line in done.stderr.splitlines() if ": 12 EUR" in line]
+    (record,) = [json.loads(line) for line in done.stderr.splitlines() if ": 12 USD" in line]
     assert record["route"] == "invoices"
 
 
