@@ -20,7 +20,7 @@ pytestmark = pytest.mark.timeout(600)
 
 SLACK = 20
 """The bounds on time are for `python -m tests.faults` to judge, on a machine with nothing else to do."""
-OPTIONS = f"--messages 15000 --faults 30 --duration 40 --slack {SLACK}"
+OPTIONS = f"--messages 15000 --faults 30 --duration 25 --slack {SLACK}"
 
 
 @pytest.fixture(scope="module")

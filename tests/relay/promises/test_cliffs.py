@@ -26,10 +26,10 @@ FILL = (
     "INSERT INTO relay.outbox (topic, key, deliver_at, payload) SELECT {}, '0' FROM generate_series(1, {}) n"
 )
 TOUCHED = """
-SELECT sum(heap_blks_hit + heap_blks_read + coalesce(idx_blks_hit + idx_blks_read, 0))::integer,
-    pg_stat_get_tuples_deleted('relay.outbox'::regclass)
+SELECT sum(heap_blks_hit + heap_blks_read + coalesce(idx_blks_hit + idx_blks_read, 0))::integer
 FROM pg_statio_user_tables WHERE schemaname = 'relay'
 """
+MARKS_COUNTED = "SELECT count(*) = pg_stat_get_tuples_inserted('mark'::regclass) FROM mark"
 OTHERS = """
 SELECT FROM pg_stat_activity
 WHERE datname = current_database() AND backend_type = 'client backend' AND pid <> pg_backend_pid()
@@ -48,6 +48,14 @@ def execute(url, sql):
         conn.execute(sql)
 
 
+def buffers_touched(url, db):
+    wait_until(lambda: not db.execute(OTHERS).rowcount)
+    # PostgreSQL 14's statistics lag. Once they show this insert, they show all that came before.
+    execute(url, "CREATE TABLE IF NOT EXISTS mark (); INSERT INTO mark DEFAULT VALUES")
+    wait_until(lambda: db.execute(MARKS_COUNTED).fetchone()[0])
+    return db.execute(TOUCHED).fetchone()[0]
+
+
 @asynccontextmanager
 async def worker(url, name):
     database = Database(url, "relay", 60)
@@ -60,15 +68,8 @@ async def worker(url, name):
 
 async def cost_of_a_message(url, db):
     """The mean over ten, from the producer's insert through the poll and the claim to the settle."""
-
-    def touched(once_taken_in):
-        wait_until(
-            lambda: not db.execute(OTHERS).rowcount and db.execute(TOUCHED).fetchone()[1] >= once_taken_in
-        )
-        return db.execute(TOUCHED).fetchone()
-
-    before, taken_in = touched(0)
-    async with worker(url, f"measured after {taken_in}") as (claims, ask):
+    before = buffers_touched(url, db)
+    async with worker(url, f"measured after {before}") as (claims, ask):
         for _ in range(10):
             await claims.database.execute(FILL.format("'main', 'fresh', NULL::timestamptz", 1))
             await claims.database.one("poll", [ask.route])
@@ -77,7 +78,7 @@ async def cost_of_a_message(url, db):
             ledger.acknowledge(message := ledger.take())
             assert message.key == "fresh"
             await claims.settle([ledger], progress=False)
-    return (touched(taken_in + 10)[0] - before) / 10
+    return (buffers_touched(url, db) - before) / 10
 
 
 @pytest.mark.parametrize("backlog", BACKLOGS)
