@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 from pool import Host, StartError
 from relay.dispatch.dispatcher import Dispatcher
 from relay.handlers import Around, Handler, taking_a_message
-from relay.options import RelayOptions
+from relay.options import DashboardOptions, RelayOptions
 from relay.routes import Route, Routing, build_routes
 from relay.supervision.keeper import Keeper
 
@@ -85,6 +85,7 @@ class App(Host):
 
     def prepare(self) -> None:
         self.relay_options = self.settings.bind(RelayOptions)
+        self.settings.bind(DashboardOptions, "dashboard")  # so that one file can serve both commands
         self.routes = build_routes(self.settings, self.handlers, skip_handlers=self.skip_handlers)
         for route in self.routes:
             if isinstance(route.target, Handler):

@@ -111,3 +111,14 @@ class RouteOptions:
             per_second(self.rate_limit)
         if self.start_from is not None:
             moment_or_age(self.start_from)
+
+
+@dataclass(frozen=True)
+class DashboardOptions:
+    token: Secret | None = None
+    host: str = "127.0.0.1"
+    port: int = 8765
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.port <= 65535:
+            raise ValueError(f"port must be from 0 to 65535, not {self.port}")

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from relay.supervision.keeper import Duty
 
 MOST_ROUTES = 1000
-_NAME = re.compile(r"\w[\w-]{0,99}")
+ROUTE_NAME = re.compile(r"\w[\w-]{0,99}")
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Routing:
 
 
 def check_name(name: str, what: str) -> None:
-    if not _NAME.fullmatch(name):
+    if not ROUTE_NAME.fullmatch(name):
         raise SettingsError(f"{name!r} cannot name a {what}. Use up to 100 letters, digits, _ and -.")
 
 

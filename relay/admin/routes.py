@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from relay.admin.session import Opener, Progress, Row, Session, unreported
 from relay.admin.wording import counted
 from relay.errors import RelayError
-from relay.routes import _NAME
+from relay.routes import ROUTE_NAME
 
 STEP = 5000
 FIRST_LANE = -(2**63)
@@ -45,7 +45,7 @@ class Routes:
 
     def rename(self, name: str, new_name: str) -> None:
         """Its backlog and dead letters go with it. No live host may be serving it."""
-        if not _NAME.fullmatch(new_name):
+        if not ROUTE_NAME.fullmatch(new_name):
             raise RelayError(f"{new_name!r} cannot name a route. Use up to 100 letters, digits, _ and -.")
         with self._open() as session:
             refusal = session.value("routes_rename", session.route(name)["id"], new_name)

@@ -2,26 +2,15 @@ import ipaddress
 import secrets
 import socket
 from contextlib import suppress
-from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
 import click
 
-from pool import Secret, Settings
+from pool import Settings
 from relay.admin import Admin
 from relay.cli.common import config_option, load_options
-
-
-@dataclass(frozen=True)
-class DashboardOptions:
-    token: Secret | None = None
-    host: str = "127.0.0.1"
-    port: int = 8765
-
-    def __post_init__(self) -> None:
-        if not 0 <= self.port <= 65535:
-            raise ValueError(f"port must be from 0 to 65535, not {self.port}")
+from relay.options import DashboardOptions
 
 
 @click.command("dashboard")

@@ -1,4 +1,4 @@
-"""Deletes old history, a step at a time."""
+"""Deletes old history, and summarises the rest for searches, a step at a time."""
 
 import time
 
@@ -21,5 +21,6 @@ class Retention:
     async def step(self) -> None:
         self.due = time.monotonic() + EVERY
         [more] = await self._database.one("prune", *self._limits, STEP)
-        if more:
+        [more_to_summarise] = await self._database.one("summarise_log")
+        if more or more_to_summarise:
             self.due = 0.0

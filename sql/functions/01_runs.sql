@@ -23,8 +23,9 @@ RETURN coalesce(pg_sequence_last_value({positions}), 0);
 
 -- The outbox rows that were not delayed, in order.
 CREATE OR REPLACE FUNCTION {schema}.ready_rows()
-RETURNS TABLE (place tid, "position" bigint, created_at timestamptz, key text) LANGUAGE sql STABLE AS $$
-    SELECT ctid, position, created_at, key FROM {schema}.outbox
+RETURNS TABLE (place tid, "position" bigint, created_at timestamptz, key text, only_route integer)
+LANGUAGE sql STABLE AS $$
+    SELECT ctid, position, created_at, key, only_route FROM {schema}.outbox
     WHERE (deliver_at IS NULL OR deliver_at <= created_at) AND position >= (SELECT floor FROM {schema}.outbox_floor)
     ORDER BY position
 $$;

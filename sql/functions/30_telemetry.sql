@@ -39,9 +39,9 @@ BEGIN
     END IF;
     SELECT CASE WHEN count(*) < most OR min(position) < 0 THEN count(*) ELSE
         (SELECT max(position) FROM outbox WHERE deliver_at IS NULL OR deliver_at <= created_at) - min(position) + 1 END,
-        min(created_at)
+        min(created_at) FILTER (WHERE only_route IS NULL)
     INTO waiting, since
-    FROM (SELECT position, created_at FROM ready_rows() LIMIT most) ready;
+    FROM (SELECT position, created_at, only_route FROM ready_rows() LIMIT most) ready;
     SELECT waiting + count(*), greatest(date_part('epoch', now() - least(since, min(deliver_at))), 0)
     INTO waiting, oldest_seconds
     FROM (

@@ -119,3 +119,17 @@ def test_the_examples_of_the_routes_page_run(project):
     for text in "invoice for order-7 12", "indexing", "exported part 2", '"topic":"order.placed"':
         assert text in printed
     assert project.count("dead_letter") == 2
+
+
+def test_the_dashboards_settings_can_share_the_file(project):
+    project.settings("[dashboard]\nport = 9000")
+    assert project.drain().returncode == 0
+    project.settings("[dashboard]\nprot = 9000")
+    assert "Did you mean port?" in one_line(project.cli("run", check=False))
+
+
+def test_a_running_host_summarises_the_log_for_searches(project, db):
+    db.execute("INSERT INTO relay.outbox (topic, payload) SELECT 't', '1' FROM generate_series(1, 150000)")
+    project.start()
+    project.wait_until(lambda: project.count("log_summary"))
+    assert db.execute("SELECT min(block) FROM relay.log_summary").fetchone() == (0,)

@@ -86,7 +86,8 @@ CREATE TABLE {schema}.message (
     id            uuid NOT NULL,
     size          integer NOT NULL,
     is_copy       boolean NOT NULL,
-    routes        integer[] NOT NULL, -- route ids, negated where owed in key order; empty: unrouted
+    -- Route ids, negated where owed in key order; empty while unrouted. See also 21_withdrawing.sql.
+    routes        integer[] NOT NULL,
     topic         text NOT NULL,
     key           text,
     headers       jsonb,

@@ -41,7 +41,9 @@ FROM {schema}.route r LEFT JOIN (
 UNION ALL
 SELECT NULL, count(*), count(*), greatest(date_part('epoch', now() - min(since)), 0)
 FROM (
-    SELECT created_at AS since FROM {schema}.outbox WHERE deliver_at IS NULL OR deliver_at <= created_at
+    -- A copy keeps the time of its original, and has not been waiting since then.
+    SELECT CASE WHEN only_route IS NULL THEN created_at END AS since
+    FROM {schema}.outbox WHERE deliver_at IS NULL OR deliver_at <= created_at
     UNION ALL
     SELECT deliver_at FROM {schema}.outbox WHERE deliver_at > created_at AND deliver_at <= now()
 ) waiting;
