@@ -27,7 +27,8 @@ def test_a_batch_handler_gives_a_result_for_each_message(project, db, kind):
         return results
     """)
     db.execute(
-        "INSERT INTO relay.outbox (topic, key, payload) SELECT 't', n % 20, to_json(n) FROM generate_series(0, 99) n"
+        "INSERT INTO relay.outbox (topic, key, payload)"
+        " SELECT 't', n % 20, to_json(n) FROM generate_series(0, 99) n"
     )
     project.drain()
     assert first_arrivals(project.notes(done=True)) == {
@@ -64,7 +65,8 @@ def test_max_in_flight_holds_across_hosts(project, db, key):
     for _ in range(2):
         project.start(workers=2)
     db.execute(
-        f"INSERT INTO relay.outbox (topic, key, payload) SELECT 't', {key}, to_json(n) FROM generate_series(1, 60) n"
+        "INSERT INTO relay.outbox (topic, key, payload)"
+        f" SELECT 't', {key}, to_json(n) FROM generate_series(1, 60) n"
     )
     project.wait_until_settled()
     assert len(project.notes()) == 120

@@ -147,6 +147,8 @@ def charge(message):
     if message.topic == "crash" and message.attempt == 1:
         os._exit(3)
     if message.topic == "fail":
+        raise ValueError("it was refused")
+    if message.topic == "blab":
         raise ValueError("the key " + app.relay_options.database_url + " was refused")
 """
 LOCAL_TRANSPORT = """
@@ -170,13 +172,16 @@ def test_sentry_hears_of_dead_letters_and_crashes_without_secrets_or_payloads(pr
     project.drain()
     project.send({"card": card}, topic="crash")
     project.drain()
+    project.send({"card": card}, topic="blab")
+    project.drain()
 
-    dead, crashed = (note["event"] for note in project.notes())
+    dead, crashed, blabbed = (note["event"] for note in project.notes())
     assert dead["extra"].items() >= {"event": "message.dead", "route": "billing", "message_id": id}.items()
     [exception] = dead["exception"]["values"]
     assert (exception["type"], exception["stacktrace"]["frames"][-1]["function"]) == ("ValueError", "charge")
     assert "was refused" in exception["value"]
     assert crashed["extra"]["event"] == "worker.crashed"
-    everything = json.dumps([dead, crashed])
+    everything = json.dumps([dead, crashed, blabbed])
+    assert "the key " in everything
     assert project.environment["DATABASE_URL"] not in everything
     assert card not in everything
