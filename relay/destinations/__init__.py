@@ -1,7 +1,6 @@
 """Finds the destination for a route's `to`, importing only that one."""
 
-from pkgutil import resolve_name
-
+from relay import extras
 from relay.destination import Destination
 
 ENTRY_POINT_GROUP = "relay.destinations"
@@ -31,14 +30,7 @@ def find(to: str) -> type[Destination]:
     if scheme not in BUILT_IN:
         return _plug_in(scheme)
     path, extra = BUILT_IN[scheme]
-    try:
-        found: type[Destination] = resolve_name(f"{__name__}.{path}")
-    except ModuleNotFoundError as error:
-        if extra is None:
-            raise
-        raise ValueError(
-            f"{scheme}:// needs the package {error.name}. Run: pip install 'outbox-relay[{extra}]'"
-        ) from None
+    found: type[Destination] = extras.load(f"{__name__}.{path}", scheme, extra)
     return found
 
 

@@ -3,10 +3,9 @@
 `source.py` is what each kind implements, and `reader.py` drives it.
 """
 
-from pkgutil import resolve_name
-
 from pool import Secret, Settings, SettingsError
 from pool.redaction import register
+from relay import extras
 from relay.routes import check_name
 from relay.sources.source import Source
 
@@ -42,12 +41,5 @@ def _find(address: str) -> type[Source]:
     if scheme not in _KINDS:
         raise ValueError(f"from must start with one of: {', '.join(f'{name}:' for name in _KINDS)}")
     path, extra = _KINDS[scheme]
-    try:
-        found: type[Source] = resolve_name(f"{__name__}.{path}")
-    except ModuleNotFoundError as error:
-        if extra is None:
-            raise
-        raise ValueError(
-            f"{scheme}:// needs the package {error.name}. Run: pip install 'outbox-relay[{extra}]'"
-        ) from None
+    found: type[Source] = extras.load(f"{__name__}.{path}", scheme, extra)
     return found
