@@ -85,8 +85,8 @@ class Producers:
     def _message(self, chance, topic, keyed):
         number = next(self._ids)
         message = {"id": str(UUID(int=number)), "topic": topic, "key": None, "delay": 0}
-        if keyed:  # a few keys are very busy, and most are seen now and then
-            message["key"] = f"k{int(5000 ** chance.random())}"
+        if keyed:  # a few keys are busy, and most are seen now and then
+            message["key"] = f"k{int(10 * 500 ** chance.random())}"
         elif chance.random() < 0.02:
             message["delay"] = chance.randint(1, 3)
         if chance.random() < 0.1:

@@ -97,7 +97,7 @@ def test_a_planted_reordering_is_caught(evidence, within_a_transaction):
     arrived, places = rows(evidence / "arrived.coroutine"), defaultdict(list)
     for place, row in enumerate(arrived):
         places[row[0]].append(place)
-    once = [found[0] for found in places.values() if len(found) == 1 and arrived[found[0]][1] == "k1"]
+    once = [found[0] for found in places.values() if len(found) == 1 and arrived[found[0]][1] == "k10"]
 
     def must_be_in_order(a, b):
         a, b = tried[arrived[a][0]], tried[arrived[b][0]]

@@ -147,11 +147,17 @@ class Host:
             label = f"{self.name.removeprefix('host-')}.{next(self._starts)}"
             new = self.running = RunningHost(command, self._world.folder, environment, label)
             self._world.callback(new.kill)
-            wait_until(lambda new=new: new.events("host.ready") or new.process.poll() is not None, 120)
+            wait_until(lambda new=new: self._is_ready(new) or new.process.poll() is not None, 120)
             if new.process.poll() is None:
                 return
             assert time.monotonic() < give_up_at, new.log
             time.sleep(0.3)  # it has refused to start on a database that is full or read-only
+
+    def _is_ready(self, running):
+        """Not from its log: under libfaketime, a line is lost if it has to wait for another."""
+        events = self._world.folder / "events"
+        ready = f'"host.ready", "host": "{self.name}", "pid": {running.pid},'
+        return events.exists() and ready in events.read_text()
 
     def recent_jobs(self):
         with (self._world.folder / "started").open("a+") as started:
