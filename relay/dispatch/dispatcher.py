@@ -61,6 +61,7 @@ class Dispatcher(BackgroundService):
 
     async def stop(self) -> None:
         if not self._pump.drained.is_set():
+            self._shift.out_of_time = True
             for runners in self._pump.routes:
                 for runner in runners.active:
                     runners.interrupt(runner)

@@ -26,6 +26,8 @@ class Shift:
     nudge: Callable[[], object]
     """Tells the dispatcher that there is something to settle, or room to claim."""
     own_lease: float = 0.0
+    out_of_time: bool = False
+    """The drain has expired. The clock cannot tell, since the timer that ends it may fire early."""
 
     def lease(self) -> float:
         """Until then no other host can have freed this worker's runs. After it, nothing may start."""

@@ -93,7 +93,7 @@ class TaskRunners(Runners):
     def _explain(self, error: BaseException, runner: Runner) -> BaseException:
         if isinstance(error, GeneratorExit) and asyncio.current_task(self._loop) is not runner.task:
             raise error  # the task is being destroyed; a handler's own is a failure like any other
-        if runner.timed_out and not self._shift.stopping.remaining():
+        if runner.timed_out and self._shift.out_of_time:
             return Interrupted()
         if runner.timed_out and isinstance(error, asyncio.CancelledError):
             late = TimeoutError(f"no result within the route's timeout of {self.feed.options.timeout:g} s")

@@ -37,9 +37,16 @@ def test_work_in_flight_finishes_and_nothing_new_starts(project, kind, whom):
     assert sorted(project.payloads(step="start")) == list(range(20))
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_an_expired_drain_costs_no_attempt(project, kind):
-    project.app(HELD_UP % KINDS[kind])
+# A real loop's timers fire early too, by up to a millisecond.
+EARLY_TIMERS = """
+wait = asyncio.wait
+asyncio.wait = lambda tasks, timeout=None, **options: wait(tasks, timeout=timeout and timeout / 2, **options)
+"""
+
+
+@pytest.mark.parametrize(("kind", "timers"), [("async", ""), ("plain", ""), ("async", "early")])
+def test_an_expired_drain_costs_no_attempt(project, kind, timers):
+    project.app(HELD_UP % KINDS[kind] + (timers and EARLY_TIMERS))
     project.send(*range(5), key="k")
     project.send(*range(5))
     host = project.start(shutdown_timeout=0.3)
