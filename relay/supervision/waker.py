@@ -16,6 +16,8 @@ POLL_EVERY_WHEN_NOTIFIED = 0.25
 QUIET_FOR = 0.25
 MOST_NOTIFIED = 25
 """Messages within QUIET_FOR. Above that, producers are spared the NOTIFY."""
+TRUST_FOR_EACH_SECOND, LONGEST_TRUST = 30, 0.2
+"""A poll of a backlog walks past all that is claimed. For a while after one, work is taken to be due."""
 
 
 class Waker:
@@ -35,7 +37,7 @@ class Waker:
         self._nudge = nudge
         self._asking = False
         self._first_ready: int | None = None
-        self._counting_since = 0.0
+        self._counting_since = self._backlog_until = 0.0
         self._logged_before = self._notifications = 0
         database.on_notify = self._notified
         heartbeats.on_evicted = self._evicted
@@ -47,18 +49,25 @@ class Waker:
             await self._database.execute(f"LISTEN relay_{oid:d}")
 
     async def step(self) -> None:
-        self.due = time.monotonic() + POLL_EVERY_WHEN_NOTIFIED
-        first_ready, due_in, suspects, logged = await self._database.one("poll", self._heartbeats.route_ids)
+        began = time.monotonic()
+        if began < self._backlog_until and self._notifications <= MOST_NOTIFIED:
+            self.due = began + POLL_EVERY
+            self._wake_all()
+            return
+        self.due = began + POLL_EVERY_WHEN_NOTIFIED
+        seen = await self._database.one("poll", self._heartbeats.route_ids)
+        first_ready, due_in, suspects, logged, took = seen
         if suspects:
             self._workers.start_spare()
         if due_in == 0 or (first_ready is not None and first_ready == self._first_ready):
-            for worker in self._workers.live():
-                worker.wake()
+            self._wake_all()
         elif first_ready is not None:
             self._wake_one()
         self._first_ready = first_ready
 
         now = time.monotonic()
+        if due_in == 0 or first_ready is not None:
+            self._backlog_until = now + min(TRUST_FOR_EACH_SECOND * took, LONGEST_TRUST)
         seconds = (
             POLL_EVERY_WHEN_NOTIFIED if self._asking and due_in != 0 and first_ready is None else POLL_EVERY
         )
@@ -76,6 +85,10 @@ class Waker:
     def _may_ask(self) -> bool:
         return self._notify and self._database.may_ask_for_notify
 
+    def _wake_all(self) -> None:
+        for worker in self._workers.live():
+            worker.wake()
+
     def _wake_one(self) -> None:
         """One worker is enough for new messages. The next poll wakes the rest for what it has left."""
         for worker in self._workers.live():
@@ -85,7 +98,7 @@ class Waker:
 
     def _evicted(self) -> None:
         """Its messages may need a spare worker, which takes long enough to start without a wait here."""
-        self.due = 0.0
+        self.due = self._backlog_until = 0.0
 
     def _notified(self) -> None:
         self._wake_one()

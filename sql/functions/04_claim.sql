@@ -119,7 +119,8 @@ BEGIN
         SELECT got FROM unnest(route_ids, wants, slots) asked(route_id, wanted, its_slots),
             LATERAL (
                 SELECT route AS its FROM route WHERE id = asked.route_id AND NOT paused
-                    AND (suspected IS NOT NULL OR (SELECT * FROM next_due(id, epoch)) <= moment) OFFSET 0
+                    -- Of several routes most may have nothing due, which one look shows sooner than a claim.
+                    AND (cardinality(route_ids) = 1 OR (SELECT * FROM next_due(id, epoch)) <= moment) OFFSET 0
             ) open, claim_route(me, stamp, its, wanted, its_slots, suspected) got);
 END $$;
 

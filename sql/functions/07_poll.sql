@@ -1,9 +1,10 @@
 -- What a host asks in order to wake its workers.
 
 -- `first_ready` is the position of the outbox's first row. `due_in` is the seconds until there is other
--- work: 0 for now, NULL for none in sight. `logged` grows with traffic.
+-- work: 0 for now, NULL for none in sight. `logged` grows with traffic. `took` is this call's seconds.
 CREATE OR REPLACE FUNCTION {schema}.poll(
-    route_ids integer[], OUT first_ready bigint, OUT due_in float8, OUT suspects boolean, OUT logged bigint
+    route_ids integer[],
+    OUT first_ready bigint, OUT due_in float8, OUT suspects boolean, OUT logged bigint, OUT took float8
 ) LANGUAGE plpgsql {pinned} SET enable_sort = off AS $$
 DECLARE
     moment timestamptz := clock_timestamp();
@@ -27,6 +28,7 @@ BEGIN
     END IF;
     first_ready := (SELECT position FROM ready_rows() LIMIT 1);
     logged := coalesce(pg_sequence_last_value('last_seq'), 0);
+    took := date_part('epoch', clock_timestamp() - moment);
 END $$;
 
 -- What `--until-empty` waits for: whether anything is left to take in, and which routes still owe something.
