@@ -20,6 +20,9 @@ BALLAST = """
         CASE %(kind)s WHEN 'future' THEN now() + interval '7 days' END,
         json_build_object('n', -1, 'note', repeat('x', 225))
     FROM generate_series(1, %(count)s)"""
+NOTIFYING = """
+    CREATE FUNCTION notify() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN NOTIFY plain; RETURN NULL; END';
+    CREATE TRIGGER notify AFTER INSERT ON plain EXECUTE FUNCTION notify()"""
 
 
 class Relay(Contender):
@@ -52,6 +55,8 @@ class Relay(Contender):
             settings += [f'routes.down.to = "{url}"', 'routes.down.topics = ["down"]']
         (stage.folder / "relay.toml").write_text("\n".join(settings))
         stage.db.execute("CREATE TABLE plain (id bigserial PRIMARY KEY, topic text, key text, payload json)")
+        if stage.scenario.notifies:
+            stage.db.execute(NOTIFYING)
         if self._relay(stage, "migrate", APP).wait():
             raise TrialError("relay migrate failed")
         if stage.scenario.ballast:

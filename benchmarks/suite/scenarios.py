@@ -27,6 +27,8 @@ class Scenario:
     driver: Literal["psycopg", "asyncpg"] = "psycopg"
     insert_into: str | None = None
     """A table for a bare INSERT, in place of `enqueue`."""
+    notifies: bool = False
+    """Whether the plain table sends a NOTIFY for each INSERT, as other queues' tables do."""
 
     # The hosts.
     workers: int = 2
@@ -146,7 +148,20 @@ CLIFFS = [
 
 _SLOW = {"messages": 12_800, "handler_seconds": 0.1, "ideal_per_second": 2 * 64 / 0.1}
 _MANAGED = {"commit_ms": 1, "link_ms": 2}
+CROWD = like(
+    ENQUEUE,
+    "crowd",
+    "64 producers and 1 ms commits, a plain table",
+    messages=10_000,
+    connections=64,
+    commit_ms=1,
+    insert_into="plain",
+    plain=(),
+)
 CONDITIONS = [
+    CROWD,
+    like(CROWD, "crowd-notify", "The same, with a NOTIFY each", notifies=True),
+    like(CROWD, "crowd-host", "The same, into the outbox of a host", insert_into="relay.outbox", workers=2),
     like(DRAIN, "20b", "20-byte payloads", size=20, peers="payload"),
     like(DRAIN, "10kb", "10 kB payloads", size=10_000, messages=20_000, peers="payload", plain=()),
     like(DRAIN, "1mb", "1 MB payloads", size=1_000_000, messages=300, peers="payload", plain=()),
