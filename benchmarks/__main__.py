@@ -25,6 +25,8 @@ from relay.errors import RelayError
 T = TypeVar("T")
 FILE = click.Path(path_type=Path, dir_okay=False, writable=True)
 FOLDER = click.Path(path_type=Path, file_okay=False, resolve_path=True)
+# With a small min_wal_size, the trial after a quiet one would have to make its log files afresh.
+SERVER = {"shared_buffers": "512MB", "min_wal_size": "1GB", "fsync": "on", "synchronous_commit": "on"}
 EPILOG = "\n\n".join(f"{name}: {', '.join(s.name for s in group)}" for name, group in GROUPS.items())
 
 
@@ -117,13 +119,22 @@ def _turns(
 def _servers(stack: ExitStack, options: Mapping[str, Any]) -> trial.Servers:
     url, postmaster = options["database_url"], None
     if not url:
-        settings = {"shared_buffers": "512MB", "fsync": "on", "synchronous_commit": "on"}
         try:
-            server = stack.enter_context(EmbeddedPostgres(binaries=options["postgres"], settings=settings))
+            server = stack.enter_context(EmbeddedPostgres(binaries=options["postgres"], settings=SERVER))
         except RelayError as error:
             raise click.ClickException(str(error)) from None
         url, postmaster = server.url, int((server.directory / "data/postmaster.pid").read_text().split()[0])
+        _warm_up(url, rows=min(5 * options["messages"], 500_000))
     return trial.Servers(url, postmaster, options["webhook_url"], options["patience"])
+
+
+def _warm_up(database_url: str, rows: int) -> None:
+    """Or whoever goes first pays for the server's new log files and untouched memory."""
+    with psycopg.connect(database_url, autocommit=True) as db:
+        db.execute("CREATE TABLE warm (filler text)")
+        db.execute("INSERT INTO warm SELECT repeat('x', 1000) FROM generate_series(1, %s)", [rows])
+        db.execute("DROP TABLE warm")
+        db.execute("CHECKPOINT")
 
 
 def _machine(database_url: str) -> str:
