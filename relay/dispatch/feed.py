@@ -69,6 +69,10 @@ class Feed:
             startable = self.ledger.startable() if self.ledger.holds else 0
             return pace.wanted(free, startable, ahead, self._message_bytes, held)
 
+    def spread(self) -> int:
+        """Over how many keys. Fewer, with more of each, cost the database less, but no slot must go empty."""
+        return max(self.slots - len(self.ledger.flying), self.slots // 2, 1)
+
     def bytes_held(self) -> int:
         if not self.ledger.holds:
             return 0

@@ -11,7 +11,9 @@ MOST_BYTES_HELD = 18 << 20
 OWN_BYTES = 1 << 20
 """A route that holds less may claim whatever the others hold, so that a slow one cannot stop it."""
 BYTES_A_READ = 4 << 20
-MOST_AN_INTAKE = 8192
+MOST_AN_INTAKE = 16384
+MOST_AN_INTAKE_BESIDE_WORK = 8192
+"""A worker records nothing until its intake is over."""
 SHORTEST_HORIZON = 0.05
 
 
@@ -50,10 +52,10 @@ def wanted(free_slots: int, startable: int, ahead: int, message_bytes: int, byte
 
 
 def next_intake_size(size: int, taken: int, seconds: float, deadline: float) -> int:
-    """Doubles while intakes come back full, and shrinks long before one could miss its deadline."""
+    """Shrinks long before an intake could miss its deadline, and grows back while they come back full."""
     if seconds > deadline / 8:
         return max(size // 2, 64)
-    return min(max(2 * taken, 1024), MOST_AN_INTAKE) if taken else size
+    return min(max(2 * taken, size), MOST_AN_INTAKE)
 
 
 def suspects_at_once(suspicion: int) -> int:

@@ -18,6 +18,8 @@ log = logging.getLogger("relay")
 RECORD_EVERY = 0.05
 STALE_AFTER = 0.25
 """A message that has not started by then is handed back, for a worker that can start it."""
+INTAKE_EVERY_WHEN_FULL = 0.1
+"""How often a worker that has no room for more looks at an outbox that was empty."""
 SPARE_LINGERS = 2.0
 
 
@@ -32,10 +34,11 @@ class Pump:
         self._loop = asyncio.get_running_loop()
         self._nudged = asyncio.Event()
         self._outbox_may_have_work = True
-        self._intake_size = 1024
+        self._intake_size = pace.MOST_AN_INTAKE_BESIDE_WORK
+        self._intake_was_busy = False
         self._horizon = pace.SHORTEST_HORIZON
         self._reporter = Reporter(claims, shift.worker)
-        self._recorded_at = self._settled_at = 0.0
+        self._recorded_at = self._settled_at = self._outbox_can_wait_until = 0.0
         self._worked_at = monotonic()
         self._retry_at = math.inf
 
@@ -108,7 +111,7 @@ class Pump:
         now = monotonic()
         progress = now - self._recorded_at >= RECORD_EVERY
         busy = [runners for runners in self.routes if runners.feed.ledger.holds or runners.feed.ledger.closed]
-        if not busy and self.claims.unsent is None:
+        if self.claims.unsent is None and all(not progress and self._has_plenty(r, now) for r in busy):
             return
         for runners in busy:
             runners.measure()
@@ -121,18 +124,29 @@ class Pump:
             self._retry_at = min(self._retry_at, monotonic() + min(filter(None, delays), default=math.inf))
         self._settled_at = monotonic()
 
+    def _has_plenty(self, runners: Runners, now: float) -> bool:
+        """Then what it has finished can wait, and share a settle with the rest."""
+        return bool(runners.feed.ledger.ready) and not runners.feed.wanted(
+            now, self._horizon, regardless=True
+        )
+
     async def _claim(self) -> bool:
         now = monotonic()
-        intake, self._outbox_may_have_work = self._outbox_may_have_work, False
+        holding = any(runners.feed.ledger.holds for runners in self.routes)
+        # With nothing else to do, a worker lines up behind the intake that is under way.
+        patient = self._intake_was_busy and not holding and not any(r.feed.may_have_work for r in self.routes)
+        intake = self._outbox_may_have_work or patient
         if intake:
             self._expect_work()
         asks = {}
         for runners in self.routes:
             if wanted := runners.feed.wanted(now, self._horizon):
-                asks[runners] = Ask(runners.feed.ledger.route, wanted, runners.feed.slots)
-        if not asks and not intake:
+                asks[runners] = Ask(runners.feed.ledger.route, wanted, runners.feed.spread())
+        if not asks and (not intake or (holding and now < self._outbox_can_wait_until)):
             return False
-        await self._exchange(asks, self._intake_size if intake else 0)
+        self._outbox_may_have_work = False
+        most = pace.MOST_AN_INTAKE_BESIDE_WORK if holding else pace.MOST_AN_INTAKE
+        await self._exchange(asks, min(self._intake_size, most) if intake else 0, patient=patient)
         return True
 
     async def _claim_suspects(self) -> bool:
@@ -156,13 +170,20 @@ class Pump:
         return False
 
     async def _exchange(
-        self, asks: dict[Runners, Ask], intake_size: int, suspicion: int | None = None
+        self,
+        asks: dict[Runners, Ask],
+        intake_size: int,
+        suspicion: int | None = None,
+        *,
+        patient: bool = False,
     ) -> None:
         for runners in asks:
             runners.feed.may_have_work = False
-        began = monotonic()
+        began, size, timeout = monotonic(), self._intake_size, self._options.database_timeout
+        if intake_size:  # in case there is no reply
+            self._intake_size = pace.next_intake_size(size, 0, timeout, timeout)
         got = await self.claims.exchange(
-            list(asks.values()), intake_size, self._options.dedupe_window, suspicion
+            list(asks.values()), intake_size, self._options.dedupe_window, suspicion, patient=patient
         )
         now = monotonic()
         for runners, ask in asks.items():
@@ -176,9 +197,10 @@ class Pump:
             self._horizon = min(max(pace.SHORTEST_HORIZON, now - began), 0.5)
             self.routes.append(self.routes.pop(0))
         if intake_size:
-            timeout = self._options.database_timeout
-            self._intake_size = pace.next_intake_size(intake_size, got.taken, now - began, timeout)
+            self._intake_size = pace.next_intake_size(size, got.taken or 0, now - began, timeout)
+            self._intake_was_busy = got.taken is None and not patient
             self._outbox_may_have_work |= got.more
+            self._outbox_can_wait_until = 0.0 if got.more else now + INTAKE_EVERY_WHEN_FULL
             if got.taken:
                 for runners in self.routes:
                     runners.feed.may_have_work |= runners not in asks

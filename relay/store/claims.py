@@ -25,7 +25,8 @@ class Ask(NamedTuple):
 
 @dataclass(slots=True)
 class Exchanged:
-    taken: int
+    taken: int | None
+    """None if no intake was asked for, or another was under way."""
     more: bool
     """Whether the outbox probably has more."""
     holds: dict[int, list[Hold]] = field(default_factory=dict)
@@ -67,9 +68,15 @@ class Claims:
         return evicted
 
     async def exchange(
-        self, asks: Sequence[Ask], intake_size: int, dedupe_window: float, suspicion: int | None = None
+        self,
+        asks: Sequence[Ask],
+        intake_size: int,
+        dedupe_window: float,
+        suspicion: int | None = None,
+        *,
+        patient: bool = False,
     ) -> Exchanged:
-        """Takes in outbox rows, then claims and reads what was asked for."""
+        """Takes in outbox rows, if `patient` after another's intake, then claims and reads what was asked."""
         token = self._next_token()
         columns = [list(column) for column in zip(*asks, strict=True)] or [[], [], []]
         self.joined = False  # until the reply shows which runs carry this token
@@ -80,11 +87,12 @@ class Claims:
             token,
             intake_size,
             dedupe_window,
+            patient,
             *columns,
             suspicion,
             BYTES_A_READ,
         )
-        return Exchanged(taken or 0, bool(more), _holds(token, *batch) if batch else {})
+        return Exchanged(taken, bool(more), _holds(token, *batch) if batch else {})
 
     async def settle(self, ledgers: Sequence[Ledger], *, progress: bool) -> list[float]:
         """Records what has finished. Returns the seconds until what it handed back comes due."""

@@ -3,7 +3,10 @@
 -- Advisory locks. The prefix keeps clear of applications' own, and the outbox of other schemas'.
 CREATE OR REPLACE FUNCTION {schema}.lock_key(purpose text) RETURNS bigint LANGUAGE sql STABLE
 RETURN (7497068::bigint << 40) | ({outbox}::regclass::oid::bigint << 8)
-    | CASE purpose WHEN 'intake' THEN 1 WHEN 'routes' THEN 2 WHEN 'prune' THEN 3 END;
+    | CASE purpose WHEN 'intake' THEN 1 WHEN 'routes' THEN 2 WHEN 'prune' THEN 3 WHEN 'next intake' THEN 4 END;
+
+CREATE OR REPLACE FUNCTION {schema}.lane_of(key text) RETURNS bigint LANGUAGE sql IMMUTABLE
+RETURN hashtextextended(key COLLATE "C", 0) | (1::bigint << 63);
 
 -- The messages of a run between two positions, in order. The planner inlines it, so a LIMIT stops the scan.
 CREATE OR REPLACE FUNCTION {schema}.messages_of(route integer, lane bigint, first_seq bigint, last_seq bigint)
@@ -103,7 +106,10 @@ END $$;
 -- Makes the first message of a locked, unclaimed run a dead letter.
 CREATE OR REPLACE FUNCTION {schema}.bury(owed {schema}.run) RETURNS void LANGUAGE plpgsql {pinned} AS $$
 DECLARE
-    holds boolean := owed.lane < 0 AND (SELECT dead_holds_key FROM route WHERE id = owed.route);
+    holds boolean := (
+        SELECT dead_holds_key AND (owed.lane < 0 OR ordered AND EXISTS (
+            SELECT FROM message WHERE seq = owed.first_seq AND lane IS NOT NULL)) -- a lone message
+        FROM route WHERE id = owed.route);
 BEGIN
     INSERT INTO dead_letter (
         route, seq, held_lane, attempts, error, created_at, id, topic, key, headers, payload, payload_bytes)

@@ -48,16 +48,18 @@ BEGIN
         SELECT place FROM keyed WHERE nth > 1 OR dedupe_key NOT IN (SELECT key FROM fresh)));
 END $$;
 
--- Moves locked rows to the log, in the order given, and returns how many.
-CREATE OR REPLACE FUNCTION {schema}.append(places tid[], their_topics text[], epochs jsonb) RETURNS integer
-LANGUAGE plpgsql AS $$
+-- Moves locked rows to the log, in the order given, and returns how many. `lone` is from `lone_lanes`.
+CREATE OR REPLACE FUNCTION {schema}.append(places tid[], their_topics text[], epochs jsonb, lone bigint[])
+RETURNS integer LANGUAGE plpgsql AS $$
 DECLARE
     base bigint := coalesce(pg_sequence_last_value('last_seq'), 0);
     bytes_before bigint := coalesce(pg_sequence_last_value('log_bytes'), 0);
     moment timestamptz := clock_timestamp();
-    -- Each topic's routes, as array literals.
+    -- Each topic's routes, as array literals. Where all topics have the same, no row needs to parse one.
     keyless jsonb;
     keyed jsonb;
+    all_keyless integer[];
+    all_keyed integer[];
     bytes bigint;
     -- Where many routes share a large intake, each would read past the others' messages. Then the
     -- keyless ones, which have no order to keep, are logged topic by topic, with a run for each topic.
@@ -71,7 +73,10 @@ BEGIN
             SELECT place FROM unnest(places) WITH ORDINALITY picked(place, n) JOIN outbox ON outbox.ctid = place
             ORDER BY CASE WHEN key IS NULL AND only_route IS NULL THEN topic END COLLATE "C" NULLS FIRST, n);
     END IF;
-    SELECT jsonb_object_agg(topic, ids::text), jsonb_object_agg(topic, signed_ids::text) INTO keyless, keyed
+    SELECT jsonb_object_agg(topic, ids::text), jsonb_object_agg(topic, signed_ids::text),
+        CASE WHEN count(*) = cardinality(their_topics) AND min(ids) = max(ids) THEN min(ids) END,
+        CASE WHEN count(*) = cardinality(their_topics) AND min(ids) = max(ids) THEN min(signed_ids) END
+    INTO keyless, keyed, all_keyless, all_keyed
     FROM (
         SELECT topic, array_agg(id) AS ids, array_agg(CASE WHEN ordered THEN -id ELSE id END) AS signed_ids
         FROM route, LATERAL (SELECT * FROM unnest(their_topics) topic WHERE takes(topic, likes, regexes) OFFSET 0) t
@@ -80,17 +85,18 @@ BEGIN
 
     WITH logged AS (
         INSERT INTO message
-        SELECT base + n, hashtextextended(key COLLATE "C", 0) | (1::bigint << 63), bytes_before, created_at, moment, id,
+        SELECT base + n, lane_of(key), bytes_before, created_at, moment, id,
             -- 200 stands for the row's own columns and its index entries.
             200 + CASE WHEN payload IS NULL THEN octet_length(payload_bytes)
                 WHEN pg_column_compression(payload) IS NULL THEN pg_column_size(payload) -- needs no copy
                 ELSE octet_length(payload::text) END
                 + octet_length(topic) + coalesce(octet_length(key), 0) + coalesce(octet_length(headers::text), 0),
             only_route IS NOT NULL,
-            CASE WHEN only_route IS NULL
-                THEN coalesce((CASE WHEN key IS NULL THEN keyless ELSE keyed END ->> topic)::integer[], '{}')
-                ELSE ARRAY(SELECT CASE WHEN ordered AND key IS NOT NULL THEN -r.id ELSE r.id END
-                           FROM route r WHERE r.id = only_route)
+            CASE WHEN only_route IS NOT NULL THEN ARRAY(
+                    SELECT CASE WHEN ordered AND key IS NOT NULL THEN -r.id ELSE r.id END FROM route r WHERE r.id = only_route)
+                WHEN key IS NULL OR (lone IS NOT NULL AND lane_of(key) IN (SELECT unnest(lone)))
+                THEN coalesce(all_keyless, (keyless ->> topic)::integer[], '{}')
+                ELSE coalesce(all_keyed, (keyed ->> topic)::integer[], '{}')
             END,
             topic, key, headers, payload, payload_bytes
         FROM unnest(places) WITH ORDINALITY picked(place, n) JOIN outbox ON outbox.ctid = place
@@ -114,9 +120,23 @@ BEGIN
     RETURN setval('last_seq', base + cardinality(places)) - base;
 END $$;
 
--- Takes in up to `wanted` rows. `more` says that another intake would probably find some.
+-- Whether the intake lock came free in time. One worker waits for it, so that in a backlog the next
+-- intake starts the moment that the last one commits. The others stay free to claim.
+CREATE OR REPLACE FUNCTION {schema}.await_intake() RETURNS boolean LANGUAGE plpgsql SET lock_timeout = '200ms' AS $$
+BEGIN
+    IF NOT pg_try_advisory_xact_lock(lock_key('next intake')) THEN
+        RETURN false;
+    END IF;
+    PERFORM pg_advisory_xact_lock(lock_key('intake'));
+    RETURN true;
+EXCEPTION WHEN lock_not_available THEN
+    RETURN false;
+END $$;
+
+-- Takes in up to `wanted` rows. `more` says that another intake would probably find some. `taken` is NULL
+-- if another is under way, for which a `patient` caller first waits a little.
 CREATE OR REPLACE FUNCTION {schema}.intake(
-    wanted integer, dedupe_seconds float8, OUT taken integer, OUT more boolean
+    wanted integer, dedupe_seconds float8, patient boolean DEFAULT false, OUT taken integer, OUT more boolean
 ) LANGUAGE plpgsql {pinned} AS $$
 DECLARE
     byte_limit CONSTANT bigint := 8e6;
@@ -127,14 +147,15 @@ DECLARE
     topics text[];
     bytes bigint;
     any_dedupe boolean;
+    with_key bigint;
     epochs jsonb;
 BEGIN
-    taken := 0;
     more := false;
     -- One at a time, so the log has no gap that fills later. Whoever has the lock comes back for the rest.
-    IF NOT pg_try_advisory_xact_lock(lock_key('intake')) THEN
+    IF NOT pg_try_advisory_xact_lock(lock_key('intake')) AND NOT (patient AND await_intake()) THEN
         RETURN;
     END IF;
+    taken := 0;
     SELECT jsonb_object_agg(id, epoch), coalesce(bool_or(unrouted_after IS NOT NULL OR history_after IS NOT NULL), false)
     INTO epochs, more FROM route;
     IF more THEN
@@ -145,10 +166,11 @@ BEGIN
     FOR pass IN 1..20 LOOP
         places := next_rows(wanted, passed, held_keys);
         EXIT WHEN places = '{}';
-        SELECT array_agg(place), array_agg(DISTINCT topic COLLATE "C"), sum(stored), bool_or(dedupe_key IS NOT NULL)
-        INTO locked, topics, bytes, any_dedupe
+        SELECT array_agg(place), array_agg(DISTINCT topic COLLATE "C"), sum(stored), bool_or(dedupe_key IS NOT NULL),
+            count(key)
+        INTO locked, topics, bytes, any_dedupe, with_key
         FROM (
-            SELECT ctid AS place, topic, dedupe_key,
+            SELECT ctid AS place, topic, key, dedupe_key,
                 coalesce(pg_column_size(payload), pg_column_size(payload_bytes)) AS stored
             FROM outbox WHERE ctid = ANY(places) FOR UPDATE SKIP LOCKED
         ) mine;
@@ -186,7 +208,8 @@ BEGIN
         IF any_dedupe THEN
             PERFORM drop_duplicates(places, dedupe_seconds);
         END IF;
-        taken := append(places, topics, epochs);
+        -- For fewer keys, the look costs more than their runs.
+        taken := append(places, topics, epochs, CASE WHEN with_key >= 4 THEN lone_lanes(places) END);
         RETURN;
     END LOOP;
     more := false;

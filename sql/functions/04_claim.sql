@@ -37,6 +37,8 @@ DECLARE
     place tid;
     its_lane bigint;
     its_size bigint;
+    lone_range bigint; -- NULL if the key has no lone message, and 0 if that is on its way
+    absorbed integer := 0;
     places tid[];
     depth integer := greatest(wanted / slots, 1);
     longer_keys integer := 0;
@@ -51,18 +53,28 @@ BEGIN
     END IF;
     -- A cursor locks one run at a time, and so none that this claim leaves to others.
     IF suspected IS NULL THEN
-        OPEN candidates FOR SELECT ctid, lane, size FROM run
-        WHERE route = its.id AND epoch = its.epoch AND suspicion < 2 AND due <= moment AND worker IS NULL
+        OPEN candidates FOR SELECT ctid, lane, size, CASE WHEN lane < 0 THEN (
+            SELECT CASE WHEN is_set_aside THEN range_lane ELSE 0 END
+            FROM (SELECT (SELECT first_seq FROM range_from(its.id, its.epoch, 0)) AS owed_from) ranges,
+                lone_before(its.id, its.epoch, run.lane, owed_from, run.first_seq)) END
+        FROM run WHERE route = its.id AND epoch = its.epoch AND suspicion < 2 AND due <= moment AND worker IS NULL
         ORDER BY due FOR UPDATE SKIP LOCKED;
     ELSE
-        OPEN candidates FOR SELECT ctid, lane, size FROM run
+        OPEN candidates FOR SELECT ctid, lane, size, NULL FROM run
         WHERE route = its.id AND suspicion >= 2 AND suspicion = suspected AND due <= moment AND worker IS NULL
         ORDER BY due FOR UPDATE SKIP LOCKED;
     END IF;
 
-    WHILE wanted > 0 LOOP
-        FETCH candidates INTO place, its_lane, its_size;
+    WHILE wanted > 0 AND absorbed < 2000 LOOP
+        FETCH candidates INTO place, its_lane, its_size, lone_range;
         EXIT WHEN NOT FOUND;
+        IF lone_range IS NOT NULL THEN
+            CONTINUE WHEN lone_range = 0;
+            absorbed := absorbed + 1;
+            its_size := its_size + 1;
+            place := absorb(its, its_lane, lone_range);
+            CONTINUE WHEN place IS NULL;
+        END IF;
         IF its_size > 1 THEN
             IF its_lane < 0 AND its_size > depth THEN
                 its_size := depth;
@@ -150,7 +162,7 @@ END $$;
 -- Intake, claim and read in one round trip. It commits before it replies: a frozen worker that
 -- leaves a large reply unread then holds no lock.
 CREATE OR REPLACE PROCEDURE {schema}.exchange(
-    me text, my_session bigint, stamp bigint, intake_size integer, dedupe_seconds float8,
+    me text, my_session bigint, stamp bigint, intake_size integer, dedupe_seconds float8, patient boolean,
     route_ids integer[], wants integer[], slots integer[], suspected integer, byte_budget bigint,
     OUT joined boolean, OUT taken integer, OUT more boolean, OUT batch record
 ) LANGUAGE plpgsql AS $$
@@ -163,7 +175,7 @@ BEGIN
         SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
     END IF;
     IF intake_size > 0 THEN
-        intake := {schema}.intake(intake_size, dedupe_seconds);
+        intake := {schema}.intake(intake_size, dedupe_seconds, patient);
         taken := intake.taken;
         more := intake.more;
         -- A few messages share the claim's commit, for latency. More are released to other workers first.

@@ -49,8 +49,9 @@ BEGIN
                 counted = counted AND kepts[nth] > 0,
                 worker = CASE WHEN kepts[nth] > 0 THEN me END,
                 token = CASE WHEN kepts[nth] > 0 THEN stamp END,
-                -- A key that has had its turn goes to the back of the line.
-                due = CASE WHEN lane < 0 AND dones[nth] > 0 THEN moment - (cardinality(lanes) - nth) * tick ELSE due END,
+                -- A key that has had its turn goes to the back of the line. Until then no index changes.
+                due = CASE WHEN lane < 0 AND dones[nth] > 0 AND kepts[nth] = 0
+                    THEN moment - (cardinality(lanes) - nth) * tick ELSE due END,
                 attempts = CASE WHEN dones[nth] = 0 THEN attempts ELSE 0 END,
                 crashes = CASE WHEN dones[nth] = 0 THEN crashes ELSE 0 END,
                 suspicion = CASE WHEN dones[nth] = 0 THEN suspicion ELSE 0 END,

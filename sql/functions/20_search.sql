@@ -1,9 +1,5 @@
 -- Finding messages in a log that has no index on id, topic or time.
 
--- The lane of a key, as intake computes it.
-CREATE OR REPLACE FUNCTION {schema}.lane_of(key text) RETURNS bigint LANGUAGE sql IMMUTABLE
-RETURN hashtextextended(key COLLATE "C", 0) | (1::bigint << 63);
-
 -- The outbox, by way of its two indexes. An outbox that once had a backlog keeps its empty pages, and a
 -- plain scan would read them all. The planner inlines it.
 CREATE OR REPLACE FUNCTION {schema}.outbox_rows() RETURNS SETOF {schema}.outbox LANGUAGE sql STABLE AS $$

@@ -170,7 +170,7 @@ SELECT m.seq, r.name AS route, CASE
         WHEN signed >= 1 << 30 THEN 'dropped'
         WHEN o.lane IS NULL THEN 'delivered'
         WHEN m.seq <= {schema}.end_of_first(o, o.claimed) THEN 'in_flight'
-        WHEN o.due = 'infinity' THEN 'held'
+        WHEN 'infinity' IN (o.due, lone.due) THEN 'held'
         WHEN o.attempts > 0 AND o.first_seq = m.seq THEN 'retrying'
         ELSE 'pending'
     END AS state,
@@ -179,11 +179,13 @@ SELECT m.seq, r.name AS route, CASE
     coalesce(d.error, CASE WHEN o.first_seq = m.seq THEN o.error END) AS error, d.died_at,
     CASE WHEN o.due > now() THEN nullif(o.due, 'infinity') END AS due_at,
     CASE WHEN m.seq <= {schema}.end_of_first(o, coalesce(o.claimed, 0)) THEN o.worker END AS worker,
-    (SELECT id FROM {schema}.message WHERE seq = o.first_seq AND o.lane < 0 AND o.first_seq < m.seq) AS behind
+    (SELECT id FROM {schema}.message
+     WHERE seq = coalesce(lone.seq, o.first_seq) AND o.lane < 0 AND seq < m.seq) AS behind
 FROM {schema}.message m CROSS JOIN unnest(m.routes) signed
     JOIN {schema}.route r ON r.id = abs(signed) % (1 << 30)
     LEFT JOIN LATERAL (SELECT * FROM {schema}.dead_letter WHERE route = r.id AND seq = m.seq OFFSET 0) d ON true
     LEFT JOIN LATERAL {schema}.run_owing(signed, m.lane, m.seq) o ON true
+    LEFT JOIN LATERAL {schema}.lone_before(r.id, r.epoch, o.lane, 0, o.first_seq) lone ON true
 WHERE m.seq = ANY($1::bigint[]) ORDER BY r.name, m.seq;
 
 -- name: story_elsewhere

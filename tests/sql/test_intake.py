@@ -1,12 +1,15 @@
 """Intake's rules, on the SQL alone."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatchcase
 
 import psycopg
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+
+from tests.support.waiting import wait_until
 
 
 @pytest.fixture
@@ -174,3 +177,32 @@ def test_many_routes_get_ranges_of_their_own_messages_and_keys_keep_their_order(
     }
     sparse = "SELECT count(*) FROM relay.run WHERE lane > 0 AND size < last_seq - first_seq + 1"
     assert db.execute(sparse).fetchone() == (1,)  # the unordered route's share of the key
+
+
+def test_topics_with_the_same_routes_share_them_with_no_topic_that_has_none(db):
+    route = {"name": "all", "topics": ["a", "b"], "ordered": True, "dead_holds_key": True}
+    db.execute("SELECT relay.register(%s)", [json.dumps([route])])
+    for topics in ["a", "b"], ["a", "unwanted"]:
+        db.execute("INSERT INTO relay.outbox (topic, payload) SELECT unnest(%s::text[]), '0'", [topics])
+        take_in(db)
+    routes = db.execute("SELECT routes FROM relay.message ORDER BY seq").fetchall()
+    assert routes == [([1],), ([1],), ([1],), ([],)]
+
+
+def test_one_patient_intake_follows_the_one_under_way_and_none_waits_long(db, other, database_url):
+    def intake(conn, patient):
+        return conn.execute("SELECT taken FROM relay.intake(1, 0, %s)", [patient]).fetchone()[0]
+
+    put(db, ("k", 1), ("k", 2))
+    assert intake(other, False) == 1
+    assert (intake(db, False), intake(db, True)) == (None, None)
+
+    db.execute("ALTER FUNCTION relay.await_intake SET lock_timeout = '60s'")
+    with psycopg.connect(database_url, autocommit=True) as waiter, ThreadPoolExecutor() as threads:
+        next_in_line = threads.submit(intake, waiter, True)
+        blockers = "SELECT pg_blocking_pids(%s)"
+        wait_until(lambda: db.execute(blockers, [waiter.info.backend_pid]).fetchone()[0])
+        assert intake(db, True) is None
+        other.commit()
+        assert next_in_line.result() == 1
+    assert take_in(db) == [1, 2]

@@ -59,12 +59,16 @@ class Stage:
 
     def claim(self, route, wanted=1000, slots=1):
         token = next(self._tokens)
+        claims = self.one(
+            "SELECT relay.claim('w', h.session, %s, ARRAY[r.id], ARRAY[%s::int], ARRAY[%s::int], NULL)::text"
+            " FROM (SELECT * FROM relay.route WHERE name = %s OFFSET 0) r, relay.heartbeat h",
+            *(token, wanted, slots, route),
+        )
         runs = self.db.execute(
             "SELECT c.route, c.lane, ARRAY(SELECT json_build_array(seq, payload)"
             "  FROM relay.messages_of(c.route, c.lane, c.first_seq, c.last_seq) LIMIT c.claimed)"
-            " FROM (SELECT * FROM relay.route WHERE name = %s OFFSET 0) r, relay.heartbeat h,"
-            "  unnest(relay.claim('w', h.session, %s, ARRAY[r.id], ARRAY[%s::int], ARRAY[%s::int], NULL)) c",
-            [route, token, wanted, slots],
+            " FROM unnest(%s::relay.run[]) c",
+            [claims],
         )
         return [Claim(route_id, lane, token, messages) for route_id, lane, messages in runs]
 

@@ -151,6 +151,7 @@ CREATE TABLE {schema}.allowance (
 
 -- A run is a stretch of the log that one route still owes. A negative lane holds one key's
 -- messages; any other run holds a range of messages in no order, and its lane is its last seq.
+-- A range may hold the first owed message of a key: see 03_lone.sql.
 CREATE TABLE {schema}.run (
     lane      bigint NOT NULL,
     first_seq bigint NOT NULL,
@@ -176,6 +177,7 @@ CREATE TABLE {schema}.run (
 );
 CREATE INDEX run_due ON {schema}.run (route, epoch, due) WHERE suspicion < 2;
 CREATE INDEX run_suspect ON {schema}.run (route, suspicion, due) WHERE suspicion >= 2;
+CREATE INDEX run_range ON {schema}.run (route, epoch, (lane + 0)) WHERE lane >= 0;
 CREATE INDEX run_counted ON {schema}.run (route, epoch) WHERE counted;
 
 -- A whole copy, so that retention need not keep the log's.

@@ -36,7 +36,7 @@ def test_runs_stay_right_and_nothing_else_is_lost_whatever_workers_hold(stage, a
         if action == "send":
             for _ in range(chance.randint(1, 8)):
                 number = next(numbers)
-                keys[number] = chance.choice(["a", "b", "c", None])
+                keys[number] = chance.choice([*"aabbccdef", None, None])
                 stage.send(number, key=keys[number], intake=False)
             stage.intake()
         elif action == "claim":

@@ -27,6 +27,33 @@ def test_keys_stay_in_order_across_hosts_and_retries(project, db, kind):
     assert len(project.notes()) == 4000
 
 
+def test_keys_that_seldom_repeat_stay_in_order_through_failures_and_crashes(project, db):
+    project.app("""
+    @app.handler("*", backoff=0.05)
+    async def troubled(message):
+        if message.payload % 2003 == 1 and not (crashed := HERE / f"crashed-{message.payload}").exists():
+            crashed.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        if message.payload % 53 == 0:
+            await asyncio.sleep(0.1)
+        if message.attempt == 1 and message.payload % 37 == 0:
+            raise ValueError("once")
+        note(message)
+    """)
+    project.start(workers=3)
+    for start in range(0, 6000, 100):
+        db.execute(
+            "INSERT INTO relay.outbox (topic, key, payload)"
+            " SELECT 't', n / 300 * 100 + n %% 100, to_json(n) FROM generate_series(%s::int, %s + 99) n",
+            [start, start],
+        )
+        project.wait_until(lambda: not project.count("outbox"))
+    project.wait_until_settled()
+    firsts = {str(key): key // 100 * 300 + key % 100 for key in range(2000)}
+    assert first_arrivals(project.notes()) == {key: [n, n + 100, n + 200] for key, n in firsts.items()}
+    assert project.count("message WHERE 0 < ALL(routes)") > 1000  # they were lone
+
+
 def test_a_key_waits_for_a_first_message_that_fails_and_then_kills_its_worker(project):
     project.app("""
     @app.handler("*", backoff=0.01)

@@ -21,10 +21,11 @@ producers = workers = st.integers(0, 1)
 picks = st.integers(0, 3)
 faults = st.sampled_from([None, None, None, "lost", "late"])
 results = st.sampled_from([None, None, None, *ERRORS])
-messages = st.lists(
-    st.tuples(st.sampled_from(["a", "a", "a", "b", "c"]), st.sampled_from(["k", "k", "j", None, None])),
-    min_size=1,
-    max_size=5,
+topics = st.sampled_from(["a", "a", "a", "b", "c"])
+messages = st.one_of(
+    st.lists(st.tuples(topics, st.sampled_from(["k", "k", "j", None, None])), min_size=1, max_size=5),
+    # Enough different keys for intake to put them in a range.
+    st.lists(st.tuples(topics, st.sampled_from("kjihg")), min_size=4, max_size=5, unique_by=lambda m: m[1]),
 )
 
 
@@ -290,6 +291,12 @@ class Relay(RuleBasedStateMachine):
             " WHERE (size, first_seq) IS DISTINCT FROM (count, min)"
         ).fetchall()
         assert not wrong, "Promise 1: a run does not match the log"
+
+    @invariant()
+    def a_run_waits_for_ever_only_for_its_dead_letter(self):
+        held = "SELECT route, first_seq, lane FROM relay.run WHERE due = 'infinity'"
+        holding = "SELECT route, seq, held_lane FROM relay.dead_letter WHERE held_lane IS NOT NULL"
+        assert set(self.db.execute(held)) == set(self.db.execute(holding)), "Promise 3: a key is held wrongly"
 
     def deliver_all_that_may_go(self):
         worker = self.spawn()

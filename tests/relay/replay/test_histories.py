@@ -41,10 +41,12 @@ def test_promises_one_to_five_hold_through_any_history(machine):
 
 PLANTED = {
     "fence": ("AND worker = me AND token = s.token FOR UPDATE", "FOR UPDATE"),
-    "order": (
-        "SELECT base + n, hashtextextended",
-        "SELECT base + cardinality(places) + 1 - n, hashtextextended",
+    "order": ("SELECT base + n, lane_of", "SELECT base + cardinality(places) + 1 - n, lane_of"),
+    "second lone message": (
+        "OR EXISTS (SELECT FROM lone_before(",
+        "OR false AND EXISTS (SELECT FROM lone_before(",
     ),
+    "run ahead of a lone message": ("IF lone_range IS NOT NULL THEN", "IF false THEN"),
     "reaper": ("PERFORM release(who, '{}');", "NULL;"),
 }
 
