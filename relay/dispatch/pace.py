@@ -51,11 +51,11 @@ def wanted(free_slots: int, startable: int, ahead: int, message_bytes: int, byte
     return min(free_slots + ahead - startable, free_slots + MOST_AHEAD // 2, fits)
 
 
-def next_intake_size(size: int, taken: int, seconds: float, deadline: float) -> int:
-    """Shrinks long before an intake could miss its deadline, and grows back while they come back full."""
+def next_intake_size(size: int, taken: int, more: bool, seconds: float, deadline: float) -> int:
+    """Follows what fits in an intake while there is more, and shrinks long before one could be late."""
     if seconds > deadline / 8:
         return max(size // 2, 64)
-    return min(max(2 * taken, size), MOST_AN_INTAKE)
+    return min(max(2 * taken, 1024), MOST_AN_INTAKE) if more else size
 
 
 def suspects_at_once(suspicion: int) -> int:

@@ -181,7 +181,7 @@ class Pump:
             runners.feed.may_have_work = False
         began, size, timeout = monotonic(), self._intake_size, self._options.database_timeout
         if intake_size:  # in case there is no reply
-            self._intake_size = pace.next_intake_size(size, 0, timeout, timeout)
+            self._intake_size = pace.next_intake_size(size, 0, False, timeout, timeout)
         got = await self.claims.exchange(
             list(asks.values()), intake_size, self._options.dedupe_window, suspicion, patient=patient
         )
@@ -197,7 +197,7 @@ class Pump:
             self._horizon = min(max(pace.SHORTEST_HORIZON, now - began), 0.5)
             self.routes.append(self.routes.pop(0))
         if intake_size:
-            self._intake_size = pace.next_intake_size(size, got.taken or 0, now - began, timeout)
+            self._intake_size = pace.next_intake_size(size, got.taken or 0, got.more, now - began, timeout)
             self._intake_was_busy = got.taken is None and not patient
             self._outbox_may_have_work |= got.more
             self._outbox_can_wait_until = 0.0 if got.more else now + INTAKE_EVERY_WHEN_FULL
