@@ -126,9 +126,8 @@ class Pump:
 
     def _has_plenty(self, runners: Runners, now: float) -> bool:
         """Then what it has finished can wait, and share a settle with the rest."""
-        return bool(runners.feed.ledger.ready) and not runners.feed.wanted(
-            now, self._horizon, regardless=True
-        )
+        feed = runners.feed
+        return bool(feed.ledger.ready) and not feed.wanted(now, self._horizon, regardless=True)
 
     async def _claim(self) -> bool:
         now = monotonic()

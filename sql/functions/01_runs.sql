@@ -3,7 +3,7 @@
 -- Advisory locks. The prefix keeps clear of applications' own, and the outbox of other schemas'.
 CREATE OR REPLACE FUNCTION {schema}.lock_key(purpose text) RETURNS bigint LANGUAGE sql STABLE
 RETURN (7497068::bigint << 40) | ({outbox}::regclass::oid::bigint << 8)
-    | CASE purpose WHEN 'intake' THEN 1 WHEN 'routes' THEN 2 WHEN 'prune' THEN 3 WHEN 'next intake' THEN 4 END;
+    | CASE purpose WHEN 'intake' THEN 1 WHEN 'routes' THEN 2 WHEN 'prune' THEN 3 END;
 
 CREATE OR REPLACE FUNCTION {schema}.lane_of(key text) RETURNS bigint LANGUAGE sql IMMUTABLE
 RETURN hashtextextended(key COLLATE "C", 0) | (1::bigint << 63);

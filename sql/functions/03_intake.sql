@@ -120,13 +120,10 @@ BEGIN
     RETURN setval('last_seq', base + cardinality(places)) - base;
 END $$;
 
--- Whether the intake lock came free in time. One worker waits for it, so that in a backlog the next
--- intake starts the moment that the last one commits. The others stay free to claim.
+-- Whether the intake lock came free in time. Idle workers line up for it, so that in a backlog the next
+-- intake starts the moment that the last one commits.
 CREATE OR REPLACE FUNCTION {schema}.await_intake() RETURNS boolean LANGUAGE plpgsql SET lock_timeout = '200ms' AS $$
 BEGIN
-    IF NOT pg_try_advisory_xact_lock(lock_key('next intake')) THEN
-        RETURN false;
-    END IF;
     PERFORM pg_advisory_xact_lock(lock_key('intake'));
     RETURN true;
 EXCEPTION WHEN lock_not_available THEN

@@ -10,6 +10,8 @@ DECLARE
     moment timestamptz := clock_timestamp();
     soonest timestamptz;
 BEGIN
+    -- The outbox before the runs, or a message on its way from one to the other could be missed.
+    first_ready := (SELECT position FROM ready_rows() LIMIT 1);
     SELECT least(
         (SELECT deliver_at FROM outbox WHERE deliver_at > created_at ORDER BY deliver_at LIMIT 1),
         min(moment) FILTER (WHERE unrouted_after IS NOT NULL OR history_after IS NOT NULL),
@@ -26,7 +28,6 @@ BEGIN
     IF soonest IS NOT NULL THEN
         due_in := greatest(date_part('epoch', soonest - moment), 0);
     END IF;
-    first_ready := (SELECT position FROM ready_rows() LIMIT 1);
     logged := coalesce(pg_sequence_last_value('last_seq'), 0);
     took := date_part('epoch', clock_timestamp() - moment);
 END $$;

@@ -50,9 +50,10 @@ BEGIN
     RETURN moved;
 END $$;
 
--- `after` is how many messages pass between two epochs of a route.
+-- `after` is how many messages pass between two epochs of a route. It waits long enough for the intake
+-- under way and the workers lined up behind that.
 CREATE OR REPLACE FUNCTION {schema}.tidy(after integer) RETURNS void
-LANGUAGE plpgsql {pinned} SET lock_timeout = '100ms' AS $$
+LANGUAGE plpgsql {pinned} SET lock_timeout = '400ms' AS $$
 DECLARE
     its route;
     budget integer := 4000;
@@ -66,6 +67,7 @@ BEGIN
         RETURN;
     END IF;
     PERFORM pg_advisory_xact_lock(lock_key('intake'));
+    SET LOCAL lock_timeout = '100ms'; -- intake now waits for this
     PERFORM raise_floor();
     FOR its IN SELECT * FROM route WHERE epoch_seq <= logged - after ORDER BY id LOOP
         budget := budget - renew_epoch(its, budget);
