@@ -14,7 +14,7 @@ BYTES_A_READ = 4 << 20
 MOST_AN_INTAKE = 16384
 MOST_AN_INTAKE_BESIDE_WORK = 8192
 """A worker records nothing until its intake is over."""
-SHORTEST_HORIZON = 0.05
+SHORTEST_HORIZON = 0.08
 
 
 class Pace:

@@ -19,7 +19,7 @@ RECORD_EVERY = 0.05
 STALE_AFTER = 0.25
 """A message that has not started by then is handed back, for a worker that can start it."""
 INTAKE_EVERY_WHEN_FULL = 0.1
-"""How often a worker that has no room for more looks at an outbox that was empty."""
+"""How often a worker that could start nothing new looks at an outbox that was empty."""
 SPARE_LINGERS = 2.0
 
 
@@ -118,7 +118,7 @@ class Pump:
             if progress:
                 self._recorded_at = now
                 with runners.feed.lock:
-                    runners.feed.ledger.hand_back(now - max(STALE_AFTER, 4 * self._horizon))
+                    runners.feed.ledger.hand_back(now - max(STALE_AFTER, 3 * self._horizon))
         if delays := await self.claims.settle([runners.feed.ledger for runners in busy], progress=progress):
             self._expect_work()
             self._retry_at = min(self._retry_at, monotonic() + min(filter(None, delays), default=math.inf))
@@ -135,15 +135,18 @@ class Pump:
         # With nothing else to do, a worker lines up behind the intake that is under way.
         patient = self._intake_was_busy and not holding and not any(r.feed.may_have_work for r in self.routes)
         intake = self._outbox_may_have_work or patient
-        if intake:
+        can_wait = holding and now < self._outbox_can_wait_until
+        if intake and not can_wait:
             self._expect_work()
         asks = {}
         for runners in self.routes:
             if wanted := runners.feed.wanted(now, self._horizon):
                 asks[runners] = Ask(runners.feed.ledger.route, wanted, runners.feed.spread())
-        if not asks and (not intake or (holding and now < self._outbox_can_wait_until)):
+        if can_wait and all(runners.feed.ledger.ready for runners in asks):
+            intake = False
+        if not asks and not intake:
             return False
-        self._outbox_may_have_work = False
+        self._outbox_may_have_work &= not intake
         most = pace.MOST_AN_INTAKE_BESIDE_WORK if holding else pace.MOST_AN_INTAKE
         await self._exchange(asks, min(self._intake_size, most) if intake else 0, patient=patient)
         return True
