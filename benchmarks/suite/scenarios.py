@@ -162,6 +162,8 @@ CONDITIONS = [
     CROWD,
     like(CROWD, "crowd-notify", "The same, with a NOTIFY each", notifies=True),
     like(CROWD, "crowd-host", "The same, into the outbox of a host", insert_into="relay.outbox", workers=2),
+    like(ORDERED, "keys-10k", "Ordered, 10,000 keys", keys=10_000),
+    like(ORDERED, "keys-30k", "Ordered, 30,000 keys", keys=30_000),
     like(DRAIN, "20b", "20-byte payloads", size=20, peers="payload"),
     like(DRAIN, "10kb", "10 kB payloads", size=10_000, messages=20_000, peers="payload", plain=()),
     like(DRAIN, "1mb", "1 MB payloads", size=1_000_000, messages=300, peers="payload", plain=()),

@@ -25,7 +25,7 @@ BEGIN
         floor = least(mark.candidate, (SELECT position FROM ready_rows() LIMIT 1));
 END $$;
 
--- All of a route's runs carry its epoch, which is part of both their indexes. A new epoch leaves every
+-- All of a route's runs carry its epoch, which is part of their indexes. A new epoch leaves every
 -- dead entry behind. A route with many runs keeps its epoch: its batches are large enough not to mind.
 CREATE OR REPLACE FUNCTION {schema}.renew_epoch(its {schema}.route, most integer) RETURNS integer
 LANGUAGE plpgsql {pinned} AS $$
