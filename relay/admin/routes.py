@@ -93,10 +93,11 @@ def _purge_steps(session: Session, route: int) -> Iterator[int]:
     while step["at_lane"] is not None:
         step = session.row("routes_purge_short_runs", route, upto, STEP // 3, step["at_lane"])
         yield step["purged"]
-    step = {"at_lane": FIRST_LANE, "at_seq": 0}
-    while step["at_lane"] is not None:
-        step = session.row("routes_purge_step", route, upto, STEP, step["at_lane"], step["at_seq"])
-        yield step["purged"]
+    for start in 0, FIRST_LANE:  # the ranges first, since a claim may move a message from one to its key
+        step = {"at_lane": start, "at_seq": 0}
+        while step["at_lane"] is not None:
+            step = session.row("routes_purge_step", route, upto, STEP, step["at_lane"], step["at_seq"])
+            yield step["purged"]
 
 
 def _removable(session: Session, name: str) -> Row:

@@ -59,11 +59,11 @@ BEGIN
         ) next WHERE bytes_before < 32e6);
 END $$;
 
--- Splits a locked range: its first `n` messages become a run of their own, which is returned.
+-- Splits a locked, unclaimed range: its first `n` messages become a run of their own, which is returned.
 CREATE OR REPLACE FUNCTION {schema}.cut(whole {schema}.run, n bigint) RETURNS {schema}.run
 LANGUAGE plpgsql {pinned} AS $$
 DECLARE
-    head run := whole;
+    head run;
     edge bigint[];
 BEGIN
     IF n >= whole.size THEN
@@ -80,11 +80,11 @@ BEGIN
     END IF;
     UPDATE run SET first_seq = edge[2], size = size - n
     WHERE route = whole.route AND lane = whole.lane AND epoch = whole.epoch;
-    head.lane := edge[1];
-    head.last_seq := edge[1];
-    head.size := n;
-    head.due := whole.due - whole.size * interval '1 microsecond'; -- handed back, it is first in line again
-    INSERT INTO run SELECT head.*;
+    INSERT INTO run (route, lane, epoch, first_seq, last_seq, size, due, attempts, crashes, suspicion, error)
+    VALUES (whole.route, edge[1], whole.epoch, whole.first_seq, edge[1], n,
+        whole.due - whole.size * interval '1 microsecond', -- handed back, it is first in line again
+        whole.attempts, whole.crashes, whole.suspicion, whole.error)
+    RETURNING * INTO head;
     RETURN head;
 END $$;
 
@@ -97,7 +97,8 @@ BEGIN
     IF next_seq IS NULL THEN
         DELETE FROM run WHERE route = owed.route AND lane = owed.lane;
     ELSE
-        UPDATE run SET first_seq = next_seq, size = greatest(size - 1, 1), due = clock_timestamp(),
+        UPDATE run SET first_seq = next_seq, size = greatest(size - 1, 1),
+            due = CASE WHEN lane < 0 THEN clock_timestamp() ELSE least(due, clock_timestamp()) END,
             attempts = 0, crashes = 0, suspicion = 0, error = NULL
         WHERE route = owed.route AND lane = owed.lane;
     END IF;

@@ -5,23 +5,29 @@
 -- The key's next message then finds something owed, and starts a run. No claim takes that run while the
 -- lone message is owed. Nothing has to wake it, since each claim looks afresh.
 
--- A route's first range that ends at or after a position. The planner inlines it.
-CREATE OR REPLACE FUNCTION {schema}.range_from(route integer, epoch integer, seq bigint) RETURNS SETOF {schema}.run
-LANGUAGE sql STABLE AS $$
-    SELECT * FROM {schema}.run r WHERE r.route = $1 AND r.epoch = $2 AND r.lane >= 0 AND r.lane + 0 >= $3
-    ORDER BY r.lane + 0 LIMIT 1
+-- Where a route's first range starts, and its first of more than one position. The planner inlines it.
+CREATE OR REPLACE FUNCTION {schema}.range_starts(route integer, epoch integer)
+RETURNS TABLE (ranges_from bigint, spans_from bigint) LANGUAGE sql STABLE AS $$
+    SELECT (SELECT first_seq FROM {schema}.run r WHERE r.route = $1 AND r.epoch = $2 AND lane >= 0 ORDER BY lane + 0 LIMIT 1),
+        (SELECT first_seq FROM {schema}.run r WHERE r.route = $1 AND r.epoch = $2 AND is_span ORDER BY lane + 0 LIMIT 1)
+    OFFSET 0
 $$;
 
 -- A key's lone message, if a route still owes one, with its range. Only the last message before `upto` can
--- be that. `owed_from` is where the route's first range starts. The planner inlines it.
+-- be that. Before the first span a range is found by its lane alone, and not by a walk over all those that
+-- have ended since. The planner inlines it.
 CREATE OR REPLACE FUNCTION {schema}.lone_before(
-    route integer, epoch integer, lane bigint, owed_from bigint, upto bigint
+    route integer, epoch integer, lane bigint, upto bigint, ranges_from bigint, spans_from bigint
 ) RETURNS TABLE (seq bigint, range_lane bigint, due timestamptz, is_set_aside boolean) LANGUAGE sql STABLE AS $$
-    SELECT latest.seq, owing.lane, owing.due, owing.size = 1 AND owing.worker IS NULL FROM (
+    SELECT latest.seq, owing.lane, owing.due, owing.size = 1 FROM (
         SELECT m.seq, m.routes FROM {schema}.message m
-        WHERE m.lane = $3 AND m.seq + 0 >= $4 AND m.seq + 0 < $5 AND ($1 = ANY(m.routes) OR -$1 = ANY(m.routes))
+        WHERE m.lane = $3 AND m.seq + 0 >= $5 AND m.seq + 0 < $4 AND ($1 = ANY(m.routes) OR -$1 = ANY(m.routes))
         ORDER BY m.seq + 0 DESC LIMIT 1
-    ) latest, {schema}.range_from($1, $2, latest.seq) owing
+    ) latest, LATERAL (
+        SELECT * FROM {schema}.run r WHERE r.route = $1 AND r.epoch = $2 AND r.lane >= 0
+            AND r.lane + 0 BETWEEN latest.seq AND CASE WHEN latest.seq >= $6 THEN 9223372036854775807 ELSE latest.seq END
+        ORDER BY r.lane + 0 LIMIT 1
+    ) owing
     WHERE $1 = ANY(latest.routes) AND owing.first_seq <= latest.seq
 $$;
 
@@ -37,25 +43,32 @@ BEGIN
             GROUP BY 1 HAVING count(*) = 1 AND max(only_route) IS NULL
         )
         SELECT array_agg(lane) FROM single WHERE lane NOT IN (
-            SELECT owed.lane FROM route r, LATERAL (
-                SELECT (SELECT first_seq FROM range_from(r.id, r.epoch, 0)) AS owed_from OFFSET 0
-            ) ranges, LATERAL (
+            SELECT owed.lane FROM route r, range_starts(r.id, r.epoch), LATERAL (
                 SELECT lane FROM single WHERE takes(topic, r.likes, r.regexes) AND (
                     EXISTS (SELECT FROM run WHERE route = r.id AND lane = single.lane AND epoch = r.epoch OFFSET 0)
-                    OR EXISTS (SELECT FROM lone_before(r.id, r.epoch, single.lane, owed_from, 9223372036854775807)))
+                    OR EXISTS (SELECT FROM lone_before(
+                        r.id, r.epoch, single.lane, 9223372036854775807, ranges_from, spans_from)))
                 OFFSET 0
             ) owed WHERE r.ordered));
 END $$;
 
--- Makes a lone message that has been set aside, as after a failure, the first of its key's locked run. That
--- run then waits as long as the message must, where claims do not come across it. Returns the run's place
--- if it may be claimed now. It waits for no lock, and runs under the settings of `claim`.
-CREATE OR REPLACE FUNCTION {schema}.absorb(its {schema}.route, key_lane bigint, range_lane bigint) RETURNS tid
+-- Takes a key's locked run out of the way of claims while its lone message is set aside, being slow or having
+-- failed. One that is not running becomes the run's first, and the run's place is returned if it may now be
+-- claimed. It waits for no lock, and runs under the settings of `claim`.
+CREATE OR REPLACE FUNCTION {schema}.fall_in_behind(its {schema}.route, key_lane bigint, range_lane bigint) RETURNS tid
 LANGUAGE plpgsql AS $$
 DECLARE
     lone {schema}.run;
     place tid;
 BEGIN
+    -- The longer that it has run, the less often it is worth a look.
+    UPDATE run SET due = clock_timestamp() + least(greatest((clock_timestamp() - running.due) / 8, '20 ms'), '1 s')
+    FROM (
+        SELECT due FROM run WHERE route = its.id AND lane = range_lane AND epoch = its.epoch AND worker IS NOT NULL OFFSET 0
+    ) running WHERE route = its.id AND lane = key_lane AND epoch = its.epoch;
+    IF FOUND THEN
+        RETURN NULL;
+    END IF;
     -- Operators change rows of the log, and look for a dead letter's run.
     IF NOT pg_try_advisory_xact_lock_shared(lock_key('routes')) THEN
         RETURN NULL;

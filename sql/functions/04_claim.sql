@@ -37,8 +37,8 @@ DECLARE
     place tid;
     its_lane bigint;
     its_size bigint;
-    lone_range bigint; -- NULL if the key has no lone message, and 0 if that is on its way
-    absorbed integer := 0;
+    lone_range bigint; -- NULL if the key has no lone message, and 0 if that is on its way with others
+    put_behind integer := 0;
     places tid[];
     depth integer := greatest(wanted / slots, 1);
     longer_keys integer := 0;
@@ -55,8 +55,8 @@ BEGIN
     IF suspected IS NULL THEN
         OPEN candidates FOR SELECT ctid, lane, size, CASE WHEN lane < 0 THEN (
             SELECT CASE WHEN is_set_aside THEN range_lane ELSE 0 END
-            FROM (SELECT (SELECT first_seq FROM range_from(its.id, its.epoch, 0)) AS owed_from) ranges,
-                lone_before(its.id, its.epoch, run.lane, owed_from, run.first_seq)) END
+            FROM range_starts(its.id, its.epoch),
+                lone_before(its.id, its.epoch, run.lane, run.first_seq, ranges_from, spans_from)) END
         FROM run WHERE route = its.id AND epoch = its.epoch AND suspicion < 2 AND due <= moment AND worker IS NULL
         ORDER BY due FOR UPDATE SKIP LOCKED;
     ELSE
@@ -65,14 +65,14 @@ BEGIN
         ORDER BY due FOR UPDATE SKIP LOCKED;
     END IF;
 
-    WHILE wanted > 0 AND absorbed < 2000 LOOP
+    WHILE wanted > 0 AND put_behind < 2000 LOOP
         FETCH candidates INTO place, its_lane, its_size, lone_range;
         EXIT WHEN NOT FOUND;
         IF lone_range IS NOT NULL THEN
             CONTINUE WHEN lone_range = 0;
-            absorbed := absorbed + 1;
+            put_behind := put_behind + 1;
             its_size := its_size + 1;
-            place := absorb(its, its_lane, lone_range);
+            place := fall_in_behind(its, its_lane, lone_range);
             CONTINUE WHEN place IS NULL;
         END IF;
         IF its_size > 1 THEN

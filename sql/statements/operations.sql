@@ -185,7 +185,7 @@ FROM {schema}.message m CROSS JOIN unnest(m.routes) signed
     JOIN {schema}.route r ON r.id = abs(signed) % (1 << 30)
     LEFT JOIN LATERAL (SELECT * FROM {schema}.dead_letter WHERE route = r.id AND seq = m.seq OFFSET 0) d ON true
     LEFT JOIN LATERAL {schema}.run_owing(signed, m.lane, m.seq) o ON true
-    LEFT JOIN LATERAL {schema}.lone_before(r.id, r.epoch, o.lane, 0, o.first_seq) lone ON true
+    LEFT JOIN LATERAL {schema}.lone_before(r.id, r.epoch, o.lane, o.first_seq, 0, 0) lone ON true
 WHERE m.seq = ANY($1::bigint[]) ORDER BY r.name, m.seq;
 
 -- name: story_elsewhere

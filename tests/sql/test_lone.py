@@ -5,8 +5,9 @@ import json
 import psycopg
 import pytest
 
-from relay.admin import Which
+from relay.admin import Which, routes
 from tests.support.stage import Stage
+from tests.support.waiting import wait_until
 
 
 @pytest.fixture
@@ -140,18 +141,89 @@ def test_a_claim_neither_waits_for_nor_overtakes_a_lone_message_that_is_locked(s
         assert stage.deliver("all") == ["e1"]
 
 
-def test_one_claim_absorbs_a_bounded_number_and_later_ones_go_on(stage):
-    wave = "INSERT INTO relay.outbox (topic, key, payload) SELECT 't', n, '0' FROM generate_series(1, 2500) n"
-    stage.db.execute(wave)
-    stage.intake()
-    [claim] = stage.claim("all", wanted=2500)
-    failure = {"nth": 1, "delay": 3600, "attempts": 1, "crashes": 0, "suspicion": 0, "running": False}
+def test_no_worker_is_woken_for_a_key_that_waits_for_a_long_job(stage):
+    send(stage, "a1 b1 c1 d1")
+    [job] = stage.claim("all", wanted=1)
+    stage.db.execute("UPDATE relay.run SET due = due - interval '1 hour' WHERE worker IS NOT NULL")
+    send(stage, "a2")
+    began = stage.one("SELECT clock_timestamp()")
+    assert stage.deliver("all") == ["b1", "c1", "d1"]
+    put_off = "SELECT due - interval '1 s' BETWEEN %s AND clock_timestamp() FROM relay.run WHERE lane < 0"
+    assert stage.one(put_off, began)
+    stage.settle(job)
+    assert wait_until(lambda: stage.deliver("all")) == ["a2"]
+
+
+def test_a_range_stays_ahead_of_its_keys_when_its_first_message_is_erased(stage):
+    send(stage, "a1 b1 c1 d1")
+    send(stage, "b2")
+    stage.admin.messages.erase("a")
+    assert stage.one("SELECT lane FROM relay.run ORDER BY due LIMIT 1") > 0
+
+
+def test_a_purge_finds_a_lone_message_that_a_claim_moves_meanwhile(stage, monkeypatch):
+    monkeypatch.setattr(routes, "STEP", 3)
+    stage.send(*range(20))
+    stage.db.execute("UPDATE relay.run SET due = now() + interval '1 hour'")  # many steps, on the first range
+    send(stage, "a1 b1 c1 d1")
+    [flying] = stage.claim("all", wanted=1)  # so the quick pass leaves it
+    counts = []
+
+    def meanwhile(purged):
+        counts.append(purged)
+        if sum(counts) == 6 and purged:
+            stage.settle(flying, 0, "refused")
+            send(stage, "a2")
+            [rest] = stage.claim("all")
+            stage.settle(rest, 0)
+
+    assert stage.admin.routes.purge("all", meanwhile) == 24
+    stage.db.execute("UPDATE relay.run SET due = now()")
+    assert stage.deliver("all") == ["a2"]
+
+
+def wave(stage, first, last):
+    """One message on each of these keys."""
     stage.db.execute(
-        "SELECT relay.settle('w', 0, '{1}', '{2500}', %s::int8[], '{2500}', '{2500}', '{0}', %s)",
-        [[claim.token], json.dumps([failure | {"seq": seq} for seq, _ in claim.messages])],
+        "INSERT INTO relay.outbox (topic, key, payload)"
+        " SELECT 't', n, '0' FROM generate_series(%s::int, %s) n",
+        [first, last],
     )
-    stage.db.execute(wave)
+
+
+def fail_all(stage):
+    stage.intake()
+    [claim] = stage.claim("all", wanted=10_000)
+    failure = {"nth": 1, "delay": 3600, "attempts": 1, "crashes": 0, "suspicion": 0, "running": False}
+    outcomes = json.dumps([failure | {"seq": seq} for seq, _ in claim.messages])
+    stage.db.execute(
+        "SELECT relay.settle('w', 0, '{1}', %s::int8[], %s::int8[], %s::int8[], %s::int[], '{0}', %s)",
+        [[claim.lane], [claim.token], [claim.lane], [len(claim.messages)], outcomes],
+    )
+
+
+def test_one_claim_moves_a_bounded_number_of_failed_messages_and_later_ones_go_on(stage):
+    wave(stage, 1, 2500)
+    fail_all(stage)
+    wave(stage, 1, 2500)
     stage.intake()
     for left in 500, 0:
         assert stage.claim("all") == []
         assert stage.one("SELECT count(*) FROM relay.run WHERE lane > 0") == left
+
+
+def test_under_an_old_snapshot_each_returning_key_does_not_walk_over_the_ranges_that_ended(stage):
+    entries_read = "SELECT pg_stat_get_xact_tuples_returned('relay.run_range'::regclass)"
+    wave(stage, -9, -1)
+    fail_all(stage)
+    with psycopg.connect(stage.url) as old:
+        old.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT FROM relay.route")
+        wave(stage, 1, 500)
+        fail_all(stage)
+        stage.db.execute("DELETE FROM relay.run WHERE first_seq > 9")
+        wave(stage, 1, 500)
+        with stage.db.transaction():
+            before = stage.one(entries_read)
+            stage.intake()
+            assert 500 <= stage.one(entries_read) - before < 2000
+    assert stage.one("SELECT max(size) FROM relay.run") == 500

@@ -169,6 +169,8 @@ CREATE TABLE {schema}.run (
     counted   boolean NOT NULL DEFAULT false, -- claimed under a route's limit
     error     text,
     worker    text COLLATE "C",
+    -- A range of more than one position. An index that named `first_seq` would slow every key's settle.
+    is_span   boolean GENERATED ALWAYS AS (first_seq < lane) STORED,
     PRIMARY KEY (route, lane, epoch)
 ) WITH (
     -- Room in each page, and no index on the worker, let a claim update a row without touching an index.
@@ -178,6 +180,7 @@ CREATE TABLE {schema}.run (
 CREATE INDEX run_due ON {schema}.run (route, epoch, due) WHERE suspicion < 2;
 CREATE INDEX run_suspect ON {schema}.run (route, suspicion, due) WHERE suspicion >= 2;
 CREATE INDEX run_range ON {schema}.run (route, epoch, (lane + 0)) WHERE lane >= 0;
+CREATE INDEX run_span ON {schema}.run (route, epoch, (lane + 0)) WHERE is_span;
 CREATE INDEX run_counted ON {schema}.run (route, epoch) WHERE counted;
 
 -- A whole copy, so that retention need not keep the log's.

@@ -301,6 +301,7 @@ class Relay(RuleBasedStateMachine):
     def deliver_all_that_may_go(self):
         worker = self.spawn()
         self.workers.append(worker)
+        self.db.execute("UPDATE relay.run SET due = now() WHERE due BETWEEN now() AND now() + interval '1 s'")
         while self.run(worker.claim(50, 5, 50, suspects=True)):
             for route, ledger in worker.ledgers.items():
                 while ledger.ready:
