@@ -1,20 +1,23 @@
+import json
 import re
+import shlex
 
 from tests.support.pages import ROOT, code_blocks
-from tests.support.receiver import Receiver
 
 
-def test_the_readmes_example_reaches_its_handler_and_its_webhook(project, db):
-    producer, app = code_blocks("../README.md", "python")
+def test_the_readmes_example_reaches_its_handler_and_its_route(project, db):
+    app, producer = code_blocks("../README.md", "python")
     [settings] = code_blocks("../README.md", "toml")
+    [send] = re.findall(r"^    relay (send .*)", (ROOT / "README.md").read_text(), re.MULTILINE)
     db.execute("CREATE TABLE orders (id integer, state text)")
-    with Receiver() as receiver:
-        project.write("app.py", app)
-        project.settings(settings.replace("https://billing.example", receiver.url))
-        project.cli("migrate")
-        exec(producer, {"conn": db})
-        assert project.drain().stdout == "invoice for order-7 12\n"
-    assert [request.body for request in receiver.requests] == [b'{"total":12}']
+    project.write("app.py", app)
+    project.settings(settings)
+    project.cli("migrate")
+    project.cli(*shlex.split(send))
+    exec(producer, {"conn": db})
+    lines = project.drain(workers=1).stdout.splitlines()
+    assert [line for line in lines if line[0] != "{"] == ["invoice for order-7 12"] * 2
+    assert [json.loads(line)["payload"] for line in lines if line[0] == "{"] == [{"total": 12}] * 2
 
 
 def test_every_link_between_the_pages_leads_somewhere():

@@ -185,6 +185,6 @@ class Story:
         if repeats := sum(found.repeats for found in audits.values()):
             self._screen.say()
             times = "delivery was" if repeats == 1 else "deliveries were"
-            text = f"{repeats} {times} repeated: a worker died before it could record them."
+            text = f"{repeats} {times} repeated: a worker died before it could record its work."
             self._screen.say(f"{text} A repeat has the same message id.", dim=True)
         return all(holds for holds, _ in checks)

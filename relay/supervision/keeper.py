@@ -82,9 +82,10 @@ class Keeper(BackgroundService):
                 return
             raise StartError(str(error)) from None
         log.info(
-            "Relaying to %s with %d workers, on %d database connections and one more after a crash",
+            "Relaying to %s with %d worker%s, on %d database connections and one more after a crash",
             ", ".join(route.name for route in routes) or "no routes",
             self._host.workers,
+            "s" * (self._host.workers != 1),
             self._host.workers * self._routing.worker_connections + 1 + len(self._routing.sources),
             extra={"event": "relay.started"},
         )
