@@ -20,8 +20,8 @@ import psycopg
 
 from relay.admin import Admin
 from relay.embedded import EmbeddedPostgres
+from relay.parent import retention
 from relay.store.schema import migrate_sync
-from relay.supervision import retention
 
 PAYLOAD = "json_build_object('n', n, 'filler', repeat('x', 225))"
 ROUTE = '[{"name": "billing", "topics": ["*"], "ordered": true, "dead_holds_key": true}]'

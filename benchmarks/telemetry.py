@@ -29,8 +29,8 @@ PAYLOAD = "json_build_object('n', n, 'text', repeat('x', 230))"
 # Times every call that telemetry makes, since a 1% difference in throughput drowns in the noise of two runs.
 TIMED_APP = """
 import atexit
-from relay.dispatch.reporter import Reporter
-from relay.telemetry.census import Census
+from relay.worker.reporter import Reporter
+from relay.telemetry.backlog import BacklogCounter
 from relay.telemetry.recorder import Recorder
 from relay.telemetry.metrics import Metrics
 
@@ -44,7 +44,7 @@ def timed(cls, name):
         finally:
             spent.setdefault(cls.__name__, []).append(time.perf_counter() - began)
     setattr(cls, name, call)
-for cls, name in [(Reporter, "report"), (Census, "step"), (Recorder, "step"), (Metrics, "render")]:
+for cls, name in [(Reporter, "report"), (BacklogCounter, "step"), (Recorder, "step"), (Metrics, "render")]:
     timed(cls, name)
 atexit.register(lambda: note(spent=spent))
 
@@ -116,7 +116,10 @@ def scrape(project: Project, count: int = 1_000_000) -> None:
         times.append(time.perf_counter() - began)
         time.sleep(0.05)
     host.stop()
-    steps, latencies = calls(project)["Census"], [n["latency"] for n in project.notes() if "latency" in n]
+    steps, latencies = (
+        calls(project)["BacklogCounter"],
+        [n["latency"] for n in project.notes() if "latency" in n],
+    )
     for name, values in {"A scrape": times, "A step of the count": steps, "A delivery": latencies}.items():
         median, most = statistics.median(values) * 1000, max(values) * 1000
         print(f"  {name}: median {median:.1f} ms, most {most:.1f} ms, of {len(values)}")

@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from pool.board import Slots as Slots
+    from pool.child.worker import Worker as Worker
     from pool.dependencies import Registry as Registry
     from pool.dependencies import Scope as Scope
     from pool.dependencies import Scopes as Scopes
@@ -17,11 +17,15 @@ if TYPE_CHECKING:
     from pool.errors import StartError as StartError
     from pool.health import Health as Health
     from pool.host import Host as Host
+    from pool.ipc.shared_state import Slots as Slots
     from pool.lifetime import Lifetime as Lifetime
     from pool.lifetime import Stopping as Stopping
     from pool.loading import load as load
     from pool.logs import LogOptions as LogOptions
     from pool.options import HostOptions as HostOptions
+    from pool.parent.workers import WorkerExit as WorkerExit
+    from pool.parent.workers import WorkerHandle as WorkerHandle
+    from pool.parent.workers import Workers as Workers
     from pool.platforms.systemd import systemd_unit as systemd_unit
     from pool.platforms.windows import install_windows_service as install_windows_service
     from pool.platforms.windows import remove_windows_service as remove_windows_service
@@ -33,14 +37,10 @@ if TYPE_CHECKING:
     from pool.settings import Size as Size
     from pool.settings import parse_duration as parse_duration
     from pool.settings import parse_size as parse_size
-    from pool.supervision.workers import WorkerExit as WorkerExit
-    from pool.supervision.workers import WorkerHandle as WorkerHandle
-    from pool.supervision.workers import Workers as Workers
-    from pool.worker import Worker as Worker
 else:
     # Imported on first use, so that a producer which only enqueues loads no host.
     _NAMES = {
-        "board": "Slots",
+        "ipc.shared_state": "Slots",
         "dependencies": "Registry Scope Scopes",
         "embedded": "HostThread",
         "errors": "DependencyError SettingsError StartError",
@@ -54,8 +54,8 @@ else:
         "platforms.windows": "install_windows_service remove_windows_service",
         "service": "BackgroundService",
         "settings": "Duration Secret Setting Settings Size parse_duration parse_size",
-        "supervision.workers": "WorkerExit WorkerHandle Workers",
-        "worker": "Worker",
+        "parent.workers": "WorkerExit WorkerHandle Workers",
+        "child.worker": "Worker",
     }
     _MODULES = {name: module for module, names in _NAMES.items() for name in names.split()}
     __all__ = sorted(_MODULES)

@@ -15,16 +15,16 @@ from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING, Self
 
 from pool import logs
-from pool.board import Board
-from pool.channel import Channel
+from pool.child.main import Runner, new_loop
+from pool.child.worker import Identity
 from pool.errors import StartError
+from pool.ipc.channel import Channel
+from pool.ipc.shared_state import SharedState
 from pool.lifetime import resolve
 from pool.loading import describe
+from pool.parent.supervisor import Supervisor
 from pool.platforms import processes
-from pool.runner import Runner, new_loop
 from pool.service import call
-from pool.supervision.supervisor import Supervisor
-from pool.worker import Identity
 
 if TYPE_CHECKING:
     from pool.host import Host
@@ -39,13 +39,15 @@ class _Guest:
         self._host, self._loop = host, loop
 
     def launch(
-        self, identity: Identity, board: Board, connection: socket.socket, bell: socket.socket
+        self, identity: Identity, board: SharedState, connection: socket.socket, bell: socket.socket
     ) -> Self:
         serving = self._serve(identity, board, Channel(connection, send_timeout=5), bell)
         self._serving = asyncio.run_coroutine_threadsafe(serving, self._loop)
         return self
 
-    async def _serve(self, identity: Identity, board: Board, channel: Channel, bell: socket.socket) -> None:
+    async def _serve(
+        self, identity: Identity, board: SharedState, channel: Channel, bell: socket.socket
+    ) -> None:
         with bell, contextlib.closing(channel):
             try:
                 await Runner(self._host, identity, board, channel, bell, self._loop).run()

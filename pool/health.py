@@ -17,8 +17,8 @@ from pool.options import HostOptions
 from pool.service import BackgroundService
 
 if TYPE_CHECKING:
-    from pool.supervision.child import Child
-    from pool.supervision.supervisor import Supervisor
+    from pool.parent.child import Child
+    from pool.parent.supervisor import Supervisor
 
 log = logging.getLogger("pool")
 

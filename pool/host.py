@@ -11,17 +11,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NoReturn, TypeVar, get_args
 
 from pool import logs
+from pool.child.worker import Worker
 from pool.dependencies import Registry, Scopes
 from pool.errors import StartError
 from pool.health import Check, Health, HealthServer
 from pool.lifetime import Lifetime, Stopping
 from pool.loading import Address
 from pool.options import HostOptions
+from pool.parent.workers import Workers
 from pool.service import BackgroundService, Declaration, OnError, Placement
 from pool.settings import Settings, parse_duration
-from pool.supervision.workers import Workers
 from pool.timers import SHORTEST_INTERVAL, timer
-from pool.worker import Worker
 
 if TYPE_CHECKING:
     from pool.embedded import HostThread
@@ -109,6 +109,10 @@ class Host:
     def requires(self, function: Callable[..., Any], *given: object) -> None:
         """Declare a function that a child will pass to `Scopes.bind`, so that it is checked at start."""
         self._registry.requires(function, *given)
+
+    def asked_by(self, function: Callable[..., Any], *given: object) -> set[object]:
+        """The types that a function asks for, at any depth, whether or not they are registered."""
+        return self._registry.asked_by(function, *given)
 
     # Services
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pool.errors import StartError
+from pool.extras import how_to_install
 
 if TYPE_CHECKING:
     from pool.host import Host
@@ -18,7 +19,7 @@ def watching(host: "Host", reload: Callable[[], None]) -> Iterator[None]:
     try:
         import watchfiles
     except ImportError:
-        raise StartError("reload needs watchfiles: pip install 'outbox-relay[reload]'.") from None
+        raise StartError(f"reload needs watchfiles. {how_to_install('reload')}") from None
     logging.getLogger("watchfiles").setLevel(logging.WARNING)
     folders = {host.settings.root, *(file.parent for file in host.settings.files)}
     if host._app_folder and not {"site-packages", "bin", "Scripts"} & set(host._app_folder.parts):

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, NoReturn
 from pool import logs
 from pool.errors import StartError
 from pool.loading import locate
+from pool.parent.log import flush
+from pool.parent.supervisor import Supervisor
 from pool.platforms import processes
 from pool.service import call
-from pool.supervision.log import flush
-from pool.supervision.supervisor import Supervisor
 
 if TYPE_CHECKING:
     from pool.host import Host

@@ -1,20 +1,17 @@
 """A host that has routes."""
 
-import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
+from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from pool import Host, StartError
-from relay.dispatch.dispatcher import Dispatcher
-from relay.handlers import Around, Handler, taking_a_message
 from relay.options import DashboardOptions, RelayOptions
-from relay.routes import Route, Routing, build_routes
-from relay.supervision.keeper import Keeper
-
-if TYPE_CHECKING:
-    from relay.schedules import Schedule
-    from relay.sources.source import Source
+from relay.parent.maintenance import Maintenance
+from relay.routing.features import Declaration, PlugIn, Setup
+from relay.routing.handlers import Around, Handler, taking_a_message
+from relay.routing.routes import Route, Routing, build_routes, check_limits
+from relay.worker.dispatcher import Dispatcher
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -29,12 +26,10 @@ class App(Host):
         self.handlers: dict[str, Handler] = {}
         self.routes: list[Route] = []
         """Built by `check()`."""
-        self.schedules: Sequence[Schedule] = ()
-        self.sources: Sequence[Source] = ()
         self.skip_handlers = False
         """For commands that read the settings without the user's app."""
         self._around: list[Around] = []
-        self._crons: dict[str, dict[str, object]] = {}
+        self._decorated: dict[str, list[Declaration]] = {}
 
     def handler(self, *topics: str, name: str | None = None, **options: object) -> Callable[[F], F]:
         """Makes a function the destination of a route, named after it by default. Takes any route option."""
@@ -64,7 +59,7 @@ class App(Host):
         **options: object,
     ) -> Callable[[F], F]:
         """Declares a schedule and the handler of its messages, under one name. Takes any route option."""
-        from relay.schedules import default_topic
+        from relay.schedules.definitions import default_topic
 
         if callable(expression):
             raise StartError('Write @app.cron("0 3 * * *"), with the times at which it runs.')
@@ -74,8 +69,8 @@ class App(Host):
             its_topic = topic or default_topic(called)
             self.handler(its_topic, name=called, **options)(taking_a_message(function))
             given = {"cron": expression, "every": every, "timezone": timezone, "topic": its_topic, "key": key}
-            self._crons[called] = {setting: value for setting, value in given.items() if value is not None}
-            return function
+            timing = {setting: value for setting, value in given.items() if value is not None}
+            return self._decorate("cron", called, **timing)(function)
 
         return register
 
@@ -83,53 +78,40 @@ class App(Host):
         """Each call of a plain handler runs inside `with enter():`, on the handler's thread."""
         self._around.append(enter)
 
+    def _decorate(self, decorator: str, name: str | None, /, **options: object) -> Callable[[F], F]:
+        def register(function: F) -> F:
+            self._decorated.setdefault(decorator, []).append(Declaration(name, function, options))
+            return function
+
+        return register
+
     def prepare(self) -> None:
         self.relay_options = self.settings.bind(RelayOptions)
+        self.instance(RelayOptions, self.relay_options)
         self.settings.bind(DashboardOptions, "dashboard")  # so that one file can serve both commands
-        self.routes = build_routes(self.settings, self.handlers, skip_handlers=self.skip_handlers)
-        for route in self.routes:
+        self.setup = Setup(self, self.relay_options, self._decorated, self.skip_handlers)
+        routes = build_routes(self.settings, self.handlers, skip_handlers=self.skip_handlers)
+        for route in routes:
             if isinstance(route.target, Handler):
                 self.requires(route.target.function, route.target.given)
-        self.instance(RelayOptions, self.relay_options)
-        self.schedules = self._build_schedules()
-        if self.settings.names("sources"):
-            self._prepare_sources()
-        routing = self._with_transactions(Routing(self.routes, self._around, self.schedules, self.sources))
+        routing = Routing(routes, self._around)
+        for feature in self._features(routes):
+            plug_in: PlugIn = import_module(f"{feature}.wiring").plug_in
+            routing = plug_in(self.setup, routing)
+        check_limits(routing.routes)
         self.routes = routing.routes
         self.instance(Routing, routing)
         # Declared last, so that it starts after the user's services and drains before they stop.
-        self.service(per="supervisor")(Keeper)
+        self.service(per="supervisor")(Maintenance)
         self.service(per="worker", spare=True)(Dispatcher)
 
-    def _with_transactions(self, routing: Routing) -> Routing:
-        needs = {
-            route.name: self._registry.asked_by(route.target.function, route.target.given)
-            for route in routing.routes
-            if isinstance(route.target, Handler)
-        }
-        if "relay.transactions" not in sys.modules:  # reading an annotation that names one has loaded it
-            return routing
-        from relay.transactions.wiring import with_transactions
-
-        return with_transactions(self, routing, needs, self.relay_options)
-
-    def _prepare_sources(self) -> None:
-        from relay.sources import build_sources
-        from relay.sources.services import Sources
-
-        self.sources = build_sources(self.settings)
-        if not self.sources:
-            return
-        self.service(per="host")(Sources)
-        if any(source.takes_requests for source in self.sources):
-            from relay.sources.replies import Replies, with_replies
-
-            self.routes = [with_replies(route, self.sources) for route in self.routes]
-            self.service(per="worker", spare=True)(Replies)
-
-    def _build_schedules(self) -> Sequence["Schedule"]:
-        if not (self._crons or self.settings.names("schedules")):
-            return ()
-        from relay.schedules import build_schedules
-
-        return build_schedules(self.settings, self._crons, skip_handlers=self.skip_handlers)
+    def _features(self, routes: list[Route]) -> Iterator[str]:
+        """Those that this app uses, in the order that they plug in. The rest are never imported."""
+        asked = {getattr(kind, "__module__", "") for route in routes for kind in self.setup.asked_by(route)}
+        if set(self.settings.names("routes")) - {route.name for route in routes}:
+            yield "relay.endpoints"
+        if self.settings.names("sources"):
+            yield "relay.sources"
+        if any(module.startswith("relay.transactions.") for module in asked):
+            yield "relay.transactions"
+        yield "relay.schedules"

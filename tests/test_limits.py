@@ -18,10 +18,10 @@ from pool.health import _LONGEST_REQUEST, HealthServer
 from relay.cli.send import _batches
 from relay.destinations.http.connection import Connection
 from relay.destinations.webhook.replies import retry_after
-from relay.dispatch.verdict import describe, judge
 from relay.errors import InvalidMessage
 from relay.options import RouteOptions
 from relay.producer.batch import Batch
+from relay.worker.verdict import describe, judge
 from tests.support.brokers import need_module
 from tests.support.caps import capped
 from tests.support.pages import ROOT

@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pool.errors import StartError
+from pool.extras import how_to_install
 from pool.redaction import redact
 
 if TYPE_CHECKING:
-    from pool.supervision.supervisor import Supervisor
+    from pool.parent.supervisor import Supervisor
 
 Supervise = Callable[[Callable[["Supervisor"], object]], int]
 
@@ -152,7 +153,7 @@ def _pywin32() -> tuple[Any, Any]:
         import win32serviceutil
     except ImportError:
         raise StartError(
-            "A Windows service needs Windows and pywin32: pip install 'outbox-relay[windows]'."
+            f"A Windows service needs Windows and pywin32. {how_to_install('windows')}"
         ) from None
     return win32service, win32serviceutil
 

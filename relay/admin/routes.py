@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from relay.admin.session import Opener, Progress, Row, Session, unreported
 from relay.admin.wording import counted
 from relay.errors import RelayError
-from relay.routes import ROUTE_NAME
+from relay.routing.routes import ROUTE_NAME
 
 STEP = 5000
 FIRST_LANE = -(2**63)

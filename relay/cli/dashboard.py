@@ -8,6 +8,7 @@ from pathlib import Path
 import click
 
 from pool import Settings
+from pool.extras import how_to_install
 from relay.admin import Admin
 from relay.cli.common import config_option, load_options
 from relay.options import DashboardOptions
@@ -23,9 +24,7 @@ def command(host: str | None, port: int | None, config: Path | None) -> None:
     Example: relay dashboard --port 9000
     """
     if not (find_spec("uvicorn") and find_spec("starlette")):
-        raise click.ClickException(
-            "The dashboard needs its extra. Run: pip install 'outbox-relay[dashboard]'"
-        )
+        raise click.ClickException(f"The dashboard needs its extra. {how_to_install('dashboard')}")
     import uvicorn
 
     from relay.dashboard import Dashboard

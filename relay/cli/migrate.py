@@ -3,7 +3,7 @@ from pathlib import Path
 import click
 
 from relay.cli.common import app_argument, checked, config_option, load_app
-from relay.routes import definitions
+from relay.routing.routes import definitions
 from relay.store import schema
 from relay.store.connection import connect
 

@@ -1,5 +1,6 @@
 """The dashboard, as an ASGI app. `docs/dashboard.md` describes it."""
 
+from pool.extras import how_to_install
 from relay.errors import RelayError
 
 try:
@@ -7,6 +8,6 @@ try:
 except ModuleNotFoundError as error:
     if not str(error.name).startswith("starlette"):
         raise
-    raise RelayError("The dashboard needs its extra. Run: pip install 'outbox-relay[dashboard]'") from None
+    raise RelayError(f"The dashboard needs its extra. {how_to_install('dashboard')}") from None
 
 __all__ = ["Dashboard"]

@@ -20,7 +20,7 @@ BUILT_IN = {scheme: (path, extra) for path, extra, schemes in _BUILT_IN for sche
 
 
 def is_endpoints(to: str) -> bool:
-    """That is two routes rather than one destination: see `relay/endpoints/routes.py`."""
+    """That is two routes rather than one destination: see `relay/endpoints/wiring.py`."""
     return to.strip().lower().rstrip(":/") == "endpoints"
 
 

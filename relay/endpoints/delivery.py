@@ -11,7 +11,6 @@ from relay.destination import Destination
 from relay.destinations.http import HttpClient, HttpError, Origin, Url
 from relay.destinations.network import connect_timeout
 from relay.destinations.webhook import Requests, failure
-from relay.dispatch.verdict import Interrupted, describe
 from relay.endpoints.addresses import Address, Resolver, is_allowed
 from relay.endpoints.directory import Directory, Endpoint
 from relay.endpoints.options import EndpointOptions
@@ -19,6 +18,7 @@ from relay.endpoints.sealing import Keyring, new_secret
 from relay.errors import Pause, Reject, Unreachable
 from relay.message import Message
 from relay.options import RouteOptions
+from relay.worker.verdict import Interrupted, describe
 
 log = logging.getLogger("relay")
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from pool import Secret
+from pool.extras import how_to_install
 from relay.errors import RelayError
 
 FORMAT = b"\x01"
@@ -27,7 +28,7 @@ class Keyring:
             from cryptography.hazmat.primitives.ciphers.aead import AESGCM
         except ModuleNotFoundError:
             raise RelayError(
-                "Endpoints need the package cryptography. Run: pip install 'outbox-relay[endpoints]'"
+                f"Endpoints need the package cryptography. {how_to_install('endpoints')}"
             ) from None
         keys = [key.strip() for key in keys]
         if not keys or min(map(len, keys)) < SHORTEST_KEY:

@@ -6,7 +6,7 @@
 from pool import Secret, Settings, SettingsError
 from pool.redaction import register
 from relay import extras
-from relay.routes import check_name
+from relay.routing.routes import check_name
 from relay.sources.source import Source
 
 # A class, the extra that installs its client, and its schemes.

@@ -12,10 +12,10 @@ import orjson
 
 from pool import Stopping
 from relay.destinations.batches import within
-from relay.dispatch.verdict import backoff, describe
 from relay.sources.source import Incoming, Source
 from relay.store.connection import Unavailable
 from relay.store.database import Database
+from relay.worker.verdict import backoff, describe
 
 log = logging.getLogger("relay")
 

@@ -14,12 +14,12 @@ from pool import BackgroundService, Secret
 from relay.destinations import rabbitmq as destination
 from relay.destinations.link import BrokerError
 from relay.errors import InvalidMessage, Reject
-from relay.handlers import Handler
 from relay.message import Message
 from relay.options import RouteOptions
 from relay.payloads import encode
 from relay.producer.columns import BINARY
-from relay.routes import Route, Routing
+from relay.routing.handlers import Handler
+from relay.routing.routes import Route, Routing
 from relay.sources.rabbitmq import REPLY_VIA, RabbitMQ
 from relay.sources.source import Source
 

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from relay.dispatch.ledger import Hold, Ledger, Settlement
-from relay.dispatch.pace import BYTES_A_READ
 from relay.message import Message
 from relay.store.database import Database
+from relay.worker.claimed_runs import ClaimedRun, ClaimedRuns, Settlement
+from relay.worker.pace import BYTES_A_READ
 
 
 class Ask(NamedTuple):
@@ -29,7 +29,7 @@ class Exchanged:
     """None if no intake was asked for, or another was under way."""
     more: bool
     """Whether the outbox probably has more."""
-    holds: dict[int, list[Hold]] = field(default_factory=dict)
+    holds: dict[int, list[ClaimedRun]] = field(default_factory=dict)
 
 
 class Claims:
@@ -45,7 +45,7 @@ class Claims:
         self._session = 0
         self._joined_since: object = None
 
-    async def join(self, ledgers: Sequence[Ledger]) -> bool:
+    async def join(self, ledgers: Sequence[ClaimedRuns]) -> bool:
         """Registers, and frees the runs of claims whose reply was lost. True if it had been evicted."""
         assert self.unsent is None, "its runs' tokens are in doubt until it has been answered"
         self._session += 1
@@ -94,7 +94,7 @@ class Claims:
         )
         return Exchanged(taken, bool(more), _holds(token, *batch) if batch else {})
 
-    async def settle(self, ledgers: Sequence[Ledger], *, progress: bool) -> list[float]:
+    async def settle(self, ledgers: Sequence[ClaimedRuns], *, progress: bool) -> list[float]:
         """Records what has finished. Returns the seconds until what it handed back comes due."""
         if self.unsent is None:  # else the very same one goes again, its reply having been lost
             fresh = Settlement(self._next_token())
@@ -117,7 +117,7 @@ class Claims:
         return None if route is None else (route, suspicion)
 
 
-def _holds(token: int, *columns: Any) -> dict[int, list[Hold]]:
+def _holds(token: int, *columns: Any) -> dict[int, list[ClaimedRun]]:
     routes, lanes, attempts, crashes, suspicions = columns[:5]
     nths, seqs, topics, keys, headers, payloads, binaries, ids, enqueued = (c or [] for c in columns[5:])
     is_binary = [payload is None for payload in payloads]
@@ -127,7 +127,7 @@ def _holds(token: int, *columns: Any) -> dict[int, list[Hold]]:
     weight = 200 + (sum(map(len, payloads)) + sum(map(len, filter(None, headers)))) // max(len(payloads), 1)
     now = time.monotonic()
 
-    found: dict[int, list[Hold]] = {route: [] for route in set(routes)}
+    found: dict[int, list[ClaimedRun]] = {route: [] for route in set(routes)}
     start = 0
     for nth, lane in enumerate(lanes):
         end = bisect_right(nths, nth + 1, start)
@@ -135,6 +135,6 @@ def _holds(token: int, *columns: Any) -> dict[int, list[Hold]]:
         if attempts[nth] and todo:
             todo[0].attempt += attempts[nth]
         todo.reverse()
-        found[routes[nth]].append(Hold(lane, token, todo, crashes[nth], suspicions[nth], now, weight))
+        found[routes[nth]].append(ClaimedRun(lane, token, todo, crashes[nth], suspicions[nth], now, weight))
         start = end
     return found

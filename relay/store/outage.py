@@ -4,8 +4,8 @@ import asyncio
 import logging
 import random
 
-from relay.dispatch.verdict import backoff
 from relay.store.connection import Unavailable
+from relay.worker.verdict import backoff
 
 log = logging.getLogger("relay")
 

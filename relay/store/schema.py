@@ -12,7 +12,7 @@ from psycopg import errors
 
 from relay.errors import RelayError
 from relay.store.connection import connect
-from relay.store.sql_files import fill, migrations, read_folder, statement
+from relay.store.sql_files import fill, functions, migrations, statement
 
 # Waiting for a table lock makes producers queue behind us, so a step gives up quickly and tries again.
 LOCK_TIMEOUT = "SET LOCAL lock_timeout = '250ms'"
@@ -35,7 +35,7 @@ def script(schema: str = "relay", start: int = 0, end: int | None = None) -> str
     for version in range(start + 1, end + 1):
         parts += [fill(steps[version - 1], schema), statement("record_version", schema, version=version)]
     if start < end == len(steps):
-        parts += [fill(text, schema) for text in read_folder("functions")]
+        parts += [fill(text, schema) for text in functions()]
     return "".join(f"{part.strip()}\n\n" for part in parts)
 
 

@@ -2,6 +2,7 @@
 
 import re
 from functools import cache
+from graphlib import TopologicalSorter
 from importlib.resources import files
 from pathlib import Path
 
@@ -37,6 +38,19 @@ def fill(text: str, schema: str, **numbers: int) -> str:
 
 def read_folder(name: str) -> list[str]:
     return [path.read_text("utf-8") for path in sorted((FOLDER / name).glob("*.sql"))]
+
+
+def functions() -> list[str]:
+    """The files of `sql/functions`, each after those that it names in a line `-- needs: core/runs`."""
+    folder = FOLDER / "functions"
+    texts = {
+        f"{path.parent.name}/{path.stem}": path.read_text("utf-8") for path in sorted(folder.glob("*/*.sql"))
+    }
+    needs = {
+        name: " ".join(re.findall(r"^-- needs: (.+)", text, re.MULTILINE)).split()
+        for name, text in texts.items()
+    }
+    return [texts[name] for name in TopologicalSorter(needs).static_order()]
 
 
 def migrations() -> list[str]:

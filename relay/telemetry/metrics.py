@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 
 from pool import Workers
-from relay.telemetry.census import Census, Count, RouteState
-from relay.telemetry.tally import Activity, Tally
+from relay.telemetry.backlog import BacklogCounter, Count, RouteState
+from relay.telemetry.counters import Activity, Counters
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -30,7 +30,11 @@ _ROUTE_GAUGES: dict[str, tuple[str, Callable[[RouteState], float]]] = {
 
 class Metrics:
     def __init__(
-        self, workers: Workers, tally: Tally, census: Census, is_connected: Callable[[], Awaitable[bool]]
+        self,
+        workers: Workers,
+        tally: Counters,
+        census: BacklogCounter,
+        is_connected: Callable[[], Awaitable[bool]],
     ) -> None:
         self._workers = workers
         self._tally = tally

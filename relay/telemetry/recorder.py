@@ -7,8 +7,8 @@ import orjson
 
 from pool import Workers
 from relay.store.database import Database
-from relay.telemetry.census import Census
-from relay.telemetry.tally import OUTCOMES, Activity, Tally
+from relay.telemetry.backlog import BacklogCounter
+from relay.telemetry.counters import OUTCOMES, Activity, Counters
 
 EVERY = 1.0
 SAMPLE = 1000
@@ -16,7 +16,7 @@ SAMPLE = 1000
 
 
 class Recorder:
-    def __init__(self, database: Database, workers: Workers, tally: Tally, census: Census) -> None:
+    def __init__(self, database: Database, workers: Workers, tally: Counters, census: BacklogCounter) -> None:
         self.due = 0.0
         self._database = database
         self._tally = tally

@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 
 from pool import Scopes
 from relay.app import App
-from relay.dispatch.calls import Call, call_for
 from relay.errors import RelayError
 from relay.message import Message
-from relay.routes import Route, Routing
+from relay.routing.routes import Route, Routing
+from relay.worker.calls import Call, call_for
 
 T = TypeVar("T")
 

@@ -15,7 +15,8 @@ from relay.message import Message
 from relay.payloads import RawJSON, decode, encode
 from relay.producer import Outgoing, enqueue_many
 from relay.producer.columns import BINARY, Delay, Key, key_text
-from relay.routes import definitions
+from relay.routing.routes import definitions
+from relay.schedules.wiring import schedules_of
 from relay.store import schema
 from relay.store.connection import connect, parameters
 from relay.store.sql_files import statement
@@ -123,7 +124,7 @@ class Outbox:
 
     def _occurrences(self, until: datetime) -> Iterator[Outgoing]:
         """As delayed messages, so that they come due in their turn among the rest."""
-        for schedule in self.app.schedules:
+        for schedule in schedules_of(self.app.setup):
             moment, count = self.now, 0
             while (moment := schedule.timing.after(moment)) <= until:
                 if (count := count + 1) > MOST_OCCURRENCES:

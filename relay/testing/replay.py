@@ -11,20 +11,21 @@ from inspect import isawaitable
 from typing import Any
 from uuid import UUID
 
+from pool.extras import how_to_install
 from relay.app import App
-from relay.dispatch.verdict import describe as describe_error
 from relay.errors import Reject, RelayError
-from relay.handlers import Handler
 from relay.message import Message
 from relay.producer.batch import Item, Outgoing
 from relay.producer.columns import columns, given_id
+from relay.routing.handlers import Handler
 from relay.testing.calling import Caller, blocking, new_caller
 from relay.testing.outbox import describe
+from relay.worker.verdict import describe as describe_error
 
 try:
     import hypothesis
 except ImportError:
-    raise RelayError("check_replay needs Hypothesis. Run: pip install 'outbox-relay[testing]'") from None
+    raise RelayError(f"check_replay needs Hypothesis. {how_to_install('testing')}") from None
 
 from relay.testing.histories import Arrival, Delivery, histories, in_order, together
 

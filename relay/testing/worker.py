@@ -8,14 +8,14 @@ from dataclasses import dataclass, replace
 from pool import Stopping
 from relay.app import App
 from relay.destination import Destination
-from relay.dispatch.feed import Feed
-from relay.dispatch.pace import Window
 from relay.errors import RelayError, Unreachable
 from relay.message import Message
-from relay.routes import Route, definitions
+from relay.routing.routes import Route, definitions
 from relay.store.claims import Ask, Claims
 from relay.store.database import Database
 from relay.testing.calling import Caller, new_caller
+from relay.worker.pace import Window
+from relay.worker.route_work import RouteWork
 
 CLAIM = 1000
 MOST_ROUNDS = 1000
@@ -28,7 +28,7 @@ class Attempt:
     error: BaseException | None = None
 
 
-class _WatchedFeed(Feed):
+class _WatchedFeed(RouteWork):
     def __init__(self, route: Route) -> None:
         super().__init__(route.name, route.options, 1, Window(1, 1, 0.0), Stopping())
         self.route = route

@@ -15,15 +15,15 @@ from psycopg.pq import TransactionStatus
 from psycopg.sql import Literal
 
 from pool import Scopes
-from relay.dispatch.runners import GRACE
-from relay.dispatch.verdict import Interrupted
 from relay.errors import RelayError, Unreachable
 from relay.message import Message
 from relay.options import RelayOptions
 from relay.store.connection import one_line, parameters
 from relay.store.sql_files import statement
+from relay.transactions.connection_pool import ConnectionPool
 from relay.transactions.connections import AsyncTransaction, Transaction
-from relay.transactions.lender import Lender
+from relay.worker.runners import GRACE
+from relay.worker.verdict import Interrupted
 
 Lent = Transaction | AsyncTransaction
 
@@ -54,7 +54,7 @@ class Once:
         self._before += Literal(route).as_string()
 
     def __call__(self, call: Callable[[Message], Any], scopes: Scopes) -> Callable[[Message], Any]:
-        def run(message: Message, lender: Lender) -> object:
+        def run(message: Message, lender: ConnectionPool) -> object:
             deadline = monotonic() + self._timeout
             with lender.turn(self._route) as granted:
                 if not granted.done() and wait([granted], self._patience).not_done:
@@ -73,7 +73,7 @@ class Once:
                             conn.execute("ROLLBACK")
                     lender.give_back(conn)
 
-        async def run_async(message: Message, lender: Lender) -> object:
+        async def run_async(message: Message, lender: ConnectionPool) -> object:
             deadline = monotonic() + self._timeout
             with lender.turn(self._route) as granted:
                 if not granted.done():
@@ -98,7 +98,7 @@ class Once:
 
         return scopes.bind(run_async if self._is_async else run, Message)
 
-    def _begin(self, message: Message, lender: Lender) -> tuple[Transaction, bool]:
+    def _begin(self, message: Message, lender: ConnectionPool) -> tuple[Transaction, bool]:
         deadline = monotonic() + self._begin_seconds
         if conn := lender.take(Transaction):
             with self._beginning(conn, lender, deadline, was_idle=True):
@@ -108,7 +108,7 @@ class Once:
         with self._beginning(conn, lender, deadline, was_idle=False):
             return conn, _answer(conn.execute(self._opening(message)))
 
-    async def _begin_async(self, message: Message, lender: Lender) -> tuple[AsyncTransaction, bool]:
+    async def _begin_async(self, message: Message, lender: ConnectionPool) -> tuple[AsyncTransaction, bool]:
         deadline = monotonic() + self._begin_seconds
         if conn := lender.take(AsyncTransaction):
             with self._beginning(conn, lender, deadline, was_idle=True):
@@ -120,7 +120,9 @@ class Once:
             return conn, _answer(await conn.execute(self._opening(message)))
 
     @contextmanager
-    def _beginning(self, conn: Lent, lender: Lender, deadline: float, *, was_idle: bool) -> Iterator[None]:
+    def _beginning(
+        self, conn: Lent, lender: ConnectionPool, deadline: float, *, was_idle: bool
+    ) -> Iterator[None]:
         """An idle connection that the server had closed fails in silence, so that a new one is tried."""
         conn._deadline, conn._beginning = deadline, True
         try:

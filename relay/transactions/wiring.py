@@ -1,42 +1,42 @@
 """Sets an app up for the handlers that ask for a transaction."""
 
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
-from pool import Host, StartError
-from relay.handlers import Handler
+from pool import StartError
 from relay.options import RelayOptions
-from relay.routes import Route, Routing
+from relay.routing.features import Setup
+from relay.routing.handlers import Handler
+from relay.routing.routes import Route, Routing
 from relay.store.database import Database
+from relay.transactions.connection_pool import ConnectionPool
 from relay.transactions.connections import AsyncTransaction, Transaction
-from relay.transactions.lender import Lender
 from relay.transactions.once import Once, current
 
 PRUNE_STEP = 2000
 PRUNE_EVERY = 2.0
 
 
-def with_transactions(
-    host: Host, routing: Routing, needs: Mapping[str, Collection[object]], options: RelayOptions
-) -> Routing:
-    """`needs` has the types that each handler asks for, at any depth."""
+def plug_in(setup: Setup, routing: Routing) -> Routing:
+    host, options = setup.host, setup.options
+    needs = {route.name: setup.asked_by(route) for route in routing.routes}
     changed = {
         route.name: _transactional(route, route.target, needs[route.name], options)
         for route in routing.routes
-        if isinstance(route.target, Handler) and {Transaction, AsyncTransaction} & set(needs[route.name])
+        if isinstance(route.target, Handler) and {Transaction, AsyncTransaction} & needs[route.name]
     }
     if not changed:
         return routing
     slots = sum(route.options.concurrency for route in changed.values())
     most_open = min(slots, options.transactions + len(changed) - 1)
 
-    def lender() -> Iterator[Lender]:
-        made = Lender(options.transactions, most_open)
+    def lender() -> Iterator[ConnectionPool]:
+        made = ConnectionPool(options.transactions, most_open)
         yield made
         made.close_idle()
 
-    host.singleton(Lender, lender)
+    host.singleton(ConnectionPool, lender)
     host.scoped(Transaction, current)
     host.scoped(AsyncTransaction, current)
     return replace(

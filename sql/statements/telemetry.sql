@@ -1,4 +1,4 @@
--- What a host calls to keep its figures. The logic is in ../functions/30_telemetry.sql.
+-- What a host calls to keep its figures. The logic is in ../functions/maintenance/telemetry.sql.
 
 -- name: count_runs
 SELECT * FROM {schema}.count_runs($1, $2);

@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pool.parent.roster import HOST, WORKER, wait_after_crash
+from pool.parent.stuck import StuckWatch
 from pool.service import backoff
-from pool.supervision.roster import HOST, WORKER, wait_after_crash
-from pool.supervision.stuck import StuckWatch
 
 EXITS = """
 @host.service(per="supervisor")

@@ -78,7 +78,7 @@ def test_a_bad_setting_is_one_line(launch):
 
 
 def test_a_worker_that_dies_at_every_start_makes_the_host_give_up(launch):
-    quick = "import pool.supervision.roster\npool.supervision.roster.MOST_FAILED_STARTS = 3\n"
+    quick = "import pool.parent.roster\npool.parent.roster.MOST_FAILED_STARTS = 3\n"
     app = launch(IDLE + quick + "if __name__ != '__main__':\n    os._exit(9)\n")
     assert app.exit_code() == 1
     assert errors(app)[-1].startswith("Giving up after 3 failed starts") and "exit code 9" in errors(app)[-1]

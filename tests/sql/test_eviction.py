@@ -7,9 +7,9 @@ from contextlib import closing
 import pytest
 
 import pool
+from relay.parent.heartbeats import Heartbeats
+from relay.parent.waker import Waker
 from relay.store.database import Database
-from relay.supervision.heartbeats import Heartbeats
-from relay.supervision.waker import Waker
 
 ROUTES = json.dumps([{"name": "all", "topics": ["*"], "ordered": True, "dead_holds_key": True}])
 

@@ -50,7 +50,7 @@ for scheme in BUILT_IN:
 """
     lines = subprocess.check_output([sys.executable, "-c", code], text=True).splitlines()
     for line, (path, extra) in zip(lines, BUILT_IN.values(), strict=True):
-        assert line.endswith(f"pip install 'outbox-relay[{extra}]'" if extra else path.partition(":")[2])
+        assert line.endswith(f"pip install '.[{extra}]'" if extra else path.partition(":")[2])
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import pytest
 
 import relay
 from relay.endpoints import Endpoints
-from relay.routes import definitions
+from relay.routing.routes import definitions
 from tests.support.receiver import Receiver, reply
 
 KEY = "a key for tests that has 32 characters or more"

@@ -177,5 +177,5 @@ def test_an_app_that_uses_neither_endpoints_nor_transactions_imports_neither(tmp
         print(*sys.modules)"""
     (tmp_path / "relay.toml").write_text('[routes.hook]\nto = "https://example.com"')
     loaded = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
-    assert "relay.dispatch" in loaded
+    assert "relay.worker" in loaded
     assert not re.findall(r"relay\.endpoints|relay\.transactions|cryptography", loaded)

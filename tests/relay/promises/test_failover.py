@@ -19,7 +19,7 @@ async def everything(message):
     note(message)
 """
 NEVER_POLLS_WHEN_IDLE = """
-from relay.supervision import waker
+from relay.parent import waker
 assert waker.POLL_EVERY_WHEN_NOTIFIED
 waker.POLL_EVERY_WHEN_NOTIFIED = 600
 """

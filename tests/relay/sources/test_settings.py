@@ -1,13 +1,14 @@
 import pytest
 
 import pool
+from relay.sources import build_sources
 from tests.support.pages import code_blocks
 
 
 def test_the_documented_sources_are_valid_and_one_can_be_turned_off(sources, monkeypatch):
     monkeypatch.setenv("RELAY_SOURCES__ORDERS__ENABLED", "false")
     app = sources.checked(code_blocks("sources.md", "toml")[0])
-    assert [source.name for source in app.sources] == ["payments", "clicks", "legacy"]
+    assert [source.name for source in build_sources(app.settings)] == ["payments", "clicks", "legacy"]
     assert "password@" not in str(app.settings.report())
 
 

@@ -3,7 +3,7 @@ import pytest
 
 from relay.store.database import Database
 from relay.telemetry import census
-from relay.telemetry.census import Census
+from relay.telemetry.backlog import BacklogCounter
 
 
 @pytest.fixture
@@ -32,7 +32,7 @@ def backlog(db):
 async def take_census(url):
     database = Database(url, "relay", 30)
     await database.connect()
-    taker, steps = Census(database), 0
+    taker, steps = BacklogCounter(database), 0
     while taker.latest is None:
         await taker.step()
         steps += 1

@@ -1,0 +1,1 @@
+"""A child process. Start with `main.py`."""

@@ -1,0 +1,87 @@
+"""A child process, as its own services see it."""
+
+import math
+import random
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from pool.ipc.shared_state import SharedState, Slots
+from pool.options import RecycleOptions
+from pool.platforms.resources import resident_memory
+
+# A memory limit below a new worker's own size must not become a loop of restarts.
+_YOUNGEST_TO_WEIGH = 2.0
+
+
+@dataclass(frozen=True)
+class Identity:
+    id: str
+    index: int
+    per: tuple[str, ...]
+    """The placements whose services it runs: both of them inside another app's process."""
+    spare: bool = False
+
+    def __str__(self) -> str:
+        kind = "host process" if self.per == ("host",) else "spare worker" if self.spare else "worker"
+        return f"{kind} {self.id}"
+
+
+class Worker:
+    def __init__(
+        self,
+        identity: Identity,
+        board: SharedState,
+        recycle: RecycleOptions,
+        retire: Callable[[str, bool], None],
+    ) -> None:
+        self.id = identity.id
+        self.index = identity.index
+        self.spare = identity.spare
+        self.counters = board.counters
+        """Numbers in shared memory, for a supervisor service to read."""
+        self._board = board
+        self._retire = retire
+        self._wake_callbacks: list[Callable[[], object]] = []
+        self._born = time.monotonic()
+        self._messages = 0
+        # Workers that started together must not all leave together.
+        jitter = random.SystemRandom().uniform(0.9, 1.0)
+        self._max_age = (recycle.age or math.inf) * jitter
+        self._max_messages = (recycle.messages or math.inf) * jitter
+        self._max_memory = recycle.memory and recycle.memory * jitter
+
+    @property
+    def lease(self) -> float:
+        """What a supervisor service last set on this worker's handle; 0.0 until then."""
+        return self._board.lease
+
+    def reserve(self, count: int, label: int) -> Slots:
+        """Slots in shared memory, which tell the parent what is in hand even after a crash."""
+        return self._board.reserve(count, label)
+
+    def on_wake(self, callback: Callable[[], object]) -> None:
+        """Call `callback` on this worker's loop whenever a supervisor service wakes it."""
+        self._wake_callbacks.append(callback)
+
+    def count(self, messages: int) -> None:
+        """Count finished messages towards `recycle.messages`."""
+        self._messages += messages
+        if self._messages >= self._max_messages:
+            self._max_messages = math.inf
+            self.retire(f"it has handled {self._messages:,} messages (recycle.messages)")
+
+    def retire(self, reason: str, *, stuck: bool = False) -> None:
+        """Have this worker replaced and drained. With `stuck`, every stack is logged first."""
+        self._retire(reason, stuck)
+
+    def _woken(self) -> None:
+        for callback in self._wake_callbacks:
+            callback()
+
+    def _recycle_if_due(self) -> None:
+        age = time.monotonic() - self._born
+        if age >= self._max_age:
+            self.retire(f"it is {age:.0f} s old (recycle.age)")
+        elif self._max_memory and age > _YOUNGEST_TO_WEIGH and (held := resident_memory()) > self._max_memory:
+            self.retire(f"it holds {held >> 20} MB (recycle.memory)")

@@ -1,0 +1,21 @@
+"""Keeps the hot scans clear of dead rows. `sql/functions/maintenance/tidy.sql` says how."""
+
+import time
+
+from relay.store.database import Database
+
+EVERY = 1.0
+AFTER_MESSAGES = 4000
+
+
+class Tidying:
+    def __init__(self, database: Database) -> None:
+        self.due = 0.0
+        self._database = database
+
+    async def reconnected(self) -> None:
+        pass
+
+    async def step(self) -> None:
+        self.due = time.monotonic() + EVERY
+        await self._database.one("tidy", AFTER_MESSAGES)

@@ -1,0 +1,1 @@
+"""Which topics go where: routes, and the handlers at their ends."""

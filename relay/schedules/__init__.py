@@ -1,0 +1,1 @@
+"""Messages that are enqueued by the clock. `docs/schedules.md` describes them."""

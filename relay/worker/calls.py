@@ -1,0 +1,45 @@
+"""Turns a route's target into the one function that its runners call."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pool import Scopes
+from relay.destination import Destination
+from relay.routing.routes import Route, Routing
+
+
+@dataclass(frozen=True)
+class Call:
+    function: Callable[[Any], Any]
+    """Takes one message, or with `batch` a list of up to so many."""
+    batch: int | None = None
+    keeps_order: bool = False
+    on_threads: bool = False
+
+
+def call_for(route: Route, routing: Routing, scopes: Scopes) -> Call:
+    call = _bare_call(route, routing, scopes)
+    return _traced(call, route) if "opentelemetry.trace" in sys.modules else call
+
+
+def _traced(call: Call, route: Route) -> Call:
+    from relay.telemetry.spans import Spans, has_provider
+
+    if not has_provider():
+        return call
+    sends = isinstance(route.target, Destination)
+    spans = Spans(route.name, sends=sends)
+    if sends and call.batch:
+        return replace(call, function=spans.around_each(call.function))
+    return replace(call, function=spans.around(call.function, on_threads=call.on_threads))
+
+
+def _bare_call(route: Route, routing: Routing, scopes: Scopes) -> Call:
+    target = route.target
+    if not isinstance(target, Destination):
+        return Call(target.bind(scopes, routing.around), target.batch, on_threads=not target.is_async)
+    if target.batch_size > 1:
+        return Call(target.send_batch, target.batch_size, target.keeps_order)
+    return Call(target.send)

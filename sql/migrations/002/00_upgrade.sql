@@ -1,0 +1,1 @@
+-- Hosts of version 1 call functions that are gone, so they cannot run on this one.

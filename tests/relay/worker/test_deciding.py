@@ -1,0 +1,77 @@
+"""The plain functions that decide: back-off, verdicts, batch sizes and who has stopped beating."""
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from relay import Pause, Reject, Retry, RouteOptions, Unreachable
+from relay.parent.heartbeats import Watch
+from relay.worker import pace
+from relay.worker.verdict import backoff, judge
+
+chances = st.floats(0, 1)
+
+
+@given(
+    failures=st.integers(1, 10**6),
+    first=st.floats(0.001, 100),
+    most=st.floats(0, 1e6),
+    one=chances,
+    other=chances,
+)
+def test_back_off_never_shrinks_and_never_passes_its_limit(failures, first, most, one, other):
+    assert (
+        min(first, most)
+        <= backoff(failures, first, most, one)
+        <= backoff(failures + 1, first, most, other)
+        <= most
+    )
+
+
+def test_the_default_attempts_last_about_a_day():
+    route = RouteOptions()
+    delays = [
+        judge(OSError(), n, route, draining=False, chance=0.5) for n in range(1, route.max_attempts + 1)
+    ]
+    assert [verdict.dead for verdict in delays] == [False] * 34 + [True]
+    assert 22 < sum(verdict.delay for verdict in delays) / 3600 < 26
+
+
+@given(error=st.sampled_from([Unreachable(), Pause()]), attempt=st.integers(1, 100), draining=st.booleans())
+def test_a_destination_that_is_away_costs_nothing(error, attempt, draining):
+    verdict = judge(error, attempt, RouteOptions(max_attempts=1), draining=draining, chance=0)
+    assert (verdict.charged, verdict.dead, verdict.delay) == (False, False, 0)
+
+
+def test_a_drain_excuses_only_a_handler_that_gives_way():
+    def charged(error):
+        return judge(error, 1, RouteOptions(), draining=True, chance=0).charged
+
+    assert [charged(error) for error in (Retry(), Reject(), OSError())] == [False, True, True]
+
+
+@given(
+    free=st.integers(0, 10_000),
+    startable=st.integers(0, 20_000),
+    rate=st.floats(0, 1e7),
+    size=st.integers(0, 17 << 20),
+    held=st.integers(0, 64 << 20),
+)
+def test_a_claim_fills_free_slots_within_the_byte_budget(free, startable, rate, size, held):
+    wanted = pace.wanted(free, startable, pace.ahead(rate, 0.05, size), size, held)
+    assert 0 <= wanted * size <= max(pace.BYTES_A_READ, size)
+    assert wanted <= free + rate * 0.05
+    assert wanted > 0 or startable >= free or held >= pace.MOST_BYTES_HELD
+
+
+@given(gaps=st.lists(st.floats(0, 1e4), max_size=9))
+def test_time_that_a_host_did_not_watch_is_not_silence(gaps):
+    watch, now = Watch(interval=1), 0
+    for gap in gaps:
+        now += gap
+        assert watch.look(now, {"other": ("the same beat", 15)}) == []
+
+
+def test_a_worker_is_taken_for_dead_after_a_whole_timeout_of_silence():
+    watch = Watch(interval=1)
+    found = [watch.look(now, {"silent": (0, 15), "beating": (now, 15)}) for now in range(100, 117)]
+    assert found == [[]] * 15 + [["silent"]] * 2
