@@ -31,8 +31,10 @@ def command(target: str | None, config: Path | None, sql: bool, start: int | Non
         click.echo(schema.script(name, start or 0, end), nl=False)
         return
     with connect(app.relay_options.url) as conn:
-        before, latest = schema.migrate(conn, name), schema.latest_version()
+        (before, changed), latest = schema.migrate_and_repair(conn, name), schema.latest_version()
         schema.register(conn, name, definitions(app.routes))
-    state = f"is up to date, at version {before}" if before >= latest else f"is now at version {latest}"
+    state = f"is now at version {latest}" if changed else f"is up to date, at version {before}"
+    if changed and before == latest:
+        state = f"is at version {latest}, and its functions are now this release's"
     routes = f" Routes: {', '.join(route.name for route in app.routes)}." if app.routes else ""
     click.echo(f"Schema {name} {state}.{routes}")

@@ -1,22 +1,24 @@
 """Creates, upgrades and checks the schema.
 
-A migration changes tables. The functions are replaced whole after the last one, so a release that
-changes a function also adds a migration, even an empty one.
+A migration changes tables. The functions are installed whole after the last one, and again whenever
+the database's record of them shows that they are not this release's. See `docs/upgrading.md`.
 """
 
-import random
-import time
+import re
+from collections.abc import Sequence
+from typing import Any
 
+import orjson
 import psycopg
 from psycopg import errors
+from psycopg.sql import Literal
 
 from relay.errors import RelayError
 from relay.store.connection import connect
-from relay.store.sql_files import fill, functions, migrations, statement
+from relay.store.functions import release_digest, signature_digests
+from relay.store.sql_files import fill, functions, migrations, released_functions, statement
 
-# Waiting for a table lock makes producers queue behind us, so a step gives up quickly and tries again.
-LOCK_TIMEOUT = "SET LOCAL lock_timeout = '250ms'"
-LOCK_TRIES = 8
+LOCK_TRIES = 12
 # Hosts wait for the locks of these transactions, which a client that is cut off would hold for hours.
 IDLE_TIMEOUT = "SET LOCAL idle_in_transaction_session_timeout = '5s'"
 
@@ -26,17 +28,35 @@ def latest_version() -> int:
 
 
 def script(schema: str = "relay", start: int = 0, end: int | None = None) -> str:
-    """The SQL that takes the schema from version `start` to `end`, to be run in one transaction."""
+    """The SQL that takes the schema from version `start` to `end`, to be run in one transaction.
+
+    From the latest version to itself, it installs the functions again.
+    """
     steps = migrations()
     end = len(steps) if end is None else end
     if not 0 <= start <= end <= len(steps):
         raise RelayError(f"Cannot go from version {start} to {end}: versions rise from 0 to {len(steps)}.")
-    parts = [statement("prepare_schema", schema)] if start == 0 < end else []
+    if start == end < len(steps):
+        return ""
+    parts = [_lock_tables(schema, steps[:start]) if start else statement("prepare_schema", schema)]
     for version in range(start + 1, end + 1):
         parts += [fill(steps[version - 1], schema), statement("record_version", schema, version=version)]
-    if start < end == len(steps):
-        parts += [fill(text, schema) for text in functions()]
+    parts += _install_functions(schema) if end == len(steps) else [fill(released_functions(end), schema)]
     return "".join(f"{part.strip()}\n\n" for part in parts)
+
+
+def _lock_tables(schema: str, applied: Sequence[str]) -> str:
+    tables = re.findall(r"CREATE TABLE \{schema\}\.(\w+)", "".join(applied))  # the outbox is first
+    return statement("lock_tables", schema, tables=Literal(tables).as_string(), tries=LOCK_TRIES)
+
+
+def _install_functions(schema: str) -> list[str]:
+    signatures = Literal(orjson.dumps(signature_digests()).decode()).as_string()
+    return [
+        statement("drop_outdated_functions", schema, signatures=signatures),
+        *(fill(text, schema) for text in functions()),
+        statement("record_functions", schema, signatures=signatures, release=release_digest()),
+    ]
 
 
 def installed_version(conn: psycopg.Connection, schema: str) -> int:
@@ -52,7 +72,12 @@ def installed_version(conn: psycopg.Connection, schema: str) -> int:
     return int(version)
 
 
+def _stale_functions(conn: psycopg.Connection, schema: str) -> list[Any]:
+    return conn.execute(statement("stale_functions", schema), [release_digest()]).fetchall()
+
+
 def require_current(conn: psycopg.Connection, schema: str) -> None:
+    """A later version that admits this release also vouches for the functions that it calls."""
     version = installed_version(conn, schema)
     if version == 0:
         raise RelayError(f"Database {conn.info.dbname} has no schema {schema} yet. Run: relay migrate")
@@ -61,28 +86,41 @@ def require_current(conn: psycopg.Connection, schema: str) -> None:
             f"Schema {schema} is at version {version} and this release needs {latest_version()}. "
             "Run: relay migrate"
         )
+    if version == latest_version() and (stale := [name for (name,) in _stale_functions(conn, schema)]):
+        which = "functions" if len(stale) > 5 else f"functions ({', '.join(stale)})"
+        raise RelayError(
+            f"Schema {schema} has {which} that are missing, changed or another release's. Run: relay migrate"
+        )
 
 
 def migrate(conn: psycopg.Connection, schema: str = "relay") -> int:
     """Brings the schema up to date and returns the version that it had. Safe from many hosts at once."""
+    return migrate_and_repair(conn, schema)[0]
+
+
+def migrate_and_repair(conn: psycopg.Connection, schema: str) -> tuple[int, bool]:
+    """The version that the schema had, and whether anything had to change."""
     if conn.info.server_version < 140000:
         raise RelayError("outbox-relay needs PostgreSQL 14 or later. Upgrade the server.")
-    for _ in range(LOCK_TRIES):
-        try:
-            with conn.transaction():
-                conn.execute(IDLE_TIMEOUT)
-                conn.execute(statement("lock_migrations", schema), [schema])
-                version = installed_version(conn, schema)
-                if version < latest_version():
-                    conn.execute(LOCK_TIMEOUT)
-                    conn.execute(script(schema, version))
-                return version
-        except errors.LockNotAvailable:
-            time.sleep(random.uniform(0.2, 0.6))
-    raise RelayError(
-        "Another session, perhaps a backup, holds a lock on the relay's tables. Nothing was changed. "
-        "Run relay migrate again when it has ended."
-    )
+    try:
+        with conn.transaction():
+            conn.execute(IDLE_TIMEOUT)
+            conn.execute(statement("lock_migrations", schema), [schema])
+            version, latest = installed_version(conn, schema), latest_version()
+            behind = version < latest or (version == latest and bool(_stale_functions(conn, schema)))
+            if behind:
+                conn.execute(script(schema, version))
+            return version, behind
+    except errors.LockNotAvailable:
+        raise RelayError(
+            "Another session, perhaps a backup, holds a lock on the relay's tables. Nothing was changed. "
+            "Run relay migrate again when it has ended."
+        ) from None
+    except errors.DependentObjectsStillExist as error:
+        raise RelayError(
+            f"This release changes functions that your own objects use: {error.diag.message_detail}. "
+            "Nothing was changed. Drop those, run relay migrate, and create them again."
+        ) from None
 
 
 def register(conn: psycopg.Connection, schema: str, definitions: bytes) -> None:

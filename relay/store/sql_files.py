@@ -1,5 +1,6 @@
 """Reads the files of `sql/` and fills in the names in braces."""
 
+import gzip
 import re
 from functools import cache
 from graphlib import TopologicalSorter
@@ -23,7 +24,7 @@ _PINNED = " ".join(
 _UNPINNED = " ".join([_SCANNING, *(f"SET enable_{plan} = on" for plan in _PLANNER)])
 
 
-def fill(text: str, schema: str, **numbers: int) -> str:
+def fill(text: str, schema: str, **given: object) -> str:
     quoted = Identifier(schema).as_string()
     names = {
         "schema": quoted,
@@ -32,7 +33,7 @@ def fill(text: str, schema: str, **numbers: int) -> str:
         "positions": Literal(f"{quoted}.outbox_position_seq").as_string(),
         "pinned": _PINNED.format(schema=quoted),
         "scanning": _UNPINNED.format(schema=quoted),
-    } | {name: str(number) for name, number in numbers.items()}
+    } | {name: str(value) for name, value in given.items()}
     return re.sub(r"\{(\w+)\}", lambda found: names.get(found[1], found[0]), text)
 
 
@@ -53,6 +54,10 @@ def functions() -> list[str]:
     return [texts[name] for name in TopologicalSorter(needs).static_order()]
 
 
+def released_functions(version: int) -> str:
+    return gzip.decompress((FOLDER / "released" / f"{version:03}.sql.gz").read_bytes()).decode()
+
+
 def migrations() -> list[str]:
     """Each version is a numbered folder, with a file for each subject."""
     return [
@@ -70,6 +75,6 @@ def _statements() -> dict[str, str]:
 
 
 @cache
-def statement(name: str, schema: str, **numbers: int) -> str:
+def statement(name: str, schema: str, **given: object) -> str:
     """The statement under `-- name: NAME` in `sql/statements`. Its parameters are $1, $2 and so on."""
-    return fill(_statements()[name], schema, **numbers).strip()
+    return fill(_statements()[name], schema, **given).strip()
