@@ -46,6 +46,8 @@ class HostOptions:
     heartbeat_timeout: Duration = 15.0
     start_timeout: Duration = 120.0
     """How long a new process may take to import the app."""
+    max_lingering: int | None = None
+    """How many replaced workers may live on to finish their work. By default, as many as `workers`."""
     reload: bool = False
     health: HealthOptions = HealthOptions()
     recycle: RecycleOptions = RecycleOptions()
@@ -54,6 +56,17 @@ class HostOptions:
         _require_positive(self, "workers", "heartbeat_timeout", "start_timeout")
         if self.workers > 1024:
             raise ValueError(f"workers must be at most 1024, not {self.workers}")
+        if self.max_lingering is not None and self.max_lingering < 0:
+            raise ValueError(f"max_lingering must be 0 or more, not {self.max_lingering}")
+
+    @property
+    def most_lingering(self) -> int:
+        return self.workers if self.max_lingering is None else self.max_lingering
+
+    @property
+    def most_workers(self) -> int:
+        """The most worker processes at one time, apart from a spare: one more drains as it is replaced."""
+        return self.workers + self.most_lingering + 1
 
     @property
     def longest_pause(self) -> float:

@@ -45,7 +45,7 @@ def mask(secret: str) -> str:
     return f"{scheme}://{login and MASK + login}{address}{path}{query and query + MASK}"
 
 
-def register(secret: str) -> None:
+def register_secret(secret: str) -> None:
     """Has `redact` remove this secret from now on, along with the parts of it that errors tend to quote."""
     global _pattern
     found = {part: MASK for part in _parts(secret) if _is_distinctive(part)}
@@ -55,6 +55,9 @@ def register(secret: str) -> None:
         if text != masked and text not in _registered:
             _registered[text] = _registered[repr(text)[1:-1]] = masked
             _pattern = None
+
+
+register = register_secret
 
 
 def redact(text: str) -> str:

@@ -50,7 +50,7 @@ class Declaration:
     on_error: OnError = "stop"
 
 
-async def call(function: Callable[..., Any], *args: object) -> Any:
+async def call_off_loop(function: Callable[..., Any], *args: object) -> Any:
     """Await an async function; run a plain one on a daemon thread, which cannot hold up the exit."""
     try:
         result = (
@@ -62,6 +62,9 @@ async def call(function: Callable[..., Any], *args: object) -> Any:
         if (task := asyncio.current_task()) and task.cancelling():
             raise
         raise RuntimeError("it awaited something that was cancelled") from error
+
+
+call = call_off_loop
 
 
 def _on_thread(function: Callable[..., Any], args: tuple[object, ...]) -> "asyncio.Future[Any]":

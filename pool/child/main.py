@@ -117,6 +117,7 @@ class Runner:
         self._tick()
         self._channel.send("loaded", self._host._placements())
         self.lifetime.started.on_set(lambda: self._channel.send("started"))
+        self.lifetime.stopping.on_set(self._worker.retiring.set)
         self.lifetime.stopping.on_set(self._may_start.set)
         try:
             await self._may_start.wait()

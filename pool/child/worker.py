@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from pool.ipc.shared_state import SharedState, Slots
+from pool.lifetime import Event
 from pool.options import RecycleOptions
 from pool.platforms.resources import resident_memory
 
@@ -40,6 +41,8 @@ class Worker:
         self.spare = identity.spare
         self.counters = board.counters
         """Numbers in shared memory, for a supervisor service to read."""
+        self.retiring = Event()
+        """Take on no more work, and finish what is in hand. `Stopping` follows when that is done."""
         self._board = board
         self._retire = retire
         self._wake_callbacks: list[Callable[[], object]] = []

@@ -7,7 +7,8 @@ service = await scopes.create(Consumer)
 await scopes.aclose()
 """
 
+from pool.dependencies.graph import is_async
 from pool.dependencies.registry import Registry
 from pool.dependencies.scopes import Scope, Scopes
 
-__all__ = ["Registry", "Scope", "Scopes"]
+__all__ = ["Registry", "Scope", "Scopes", "is_async"]

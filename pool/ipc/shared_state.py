@@ -1,6 +1,7 @@
 """The memory that a worker shares with its parent, readable however the worker is blocked or dies."""
 
 import faulthandler
+import math
 import os
 import signal
 import sys
@@ -9,12 +10,12 @@ from typing import Any
 
 from pool.errors import StartError
 
-SLOTS = 65_536
+MOST_SLOTS = SLOTS = 65_536
 STAMP_EVERY = 0.25
 
 _STAMP, _LEASE, _PATIENCE, _RESERVED = range(4)
 _HEADER = 64
-_COLUMN = SLOTS * 8
+_COLUMN = MOST_SLOTS * 8
 _STACK_AT = _HEADER + 4 * _COLUMN
 _STACK_SIZE = 65_536
 
@@ -65,9 +66,9 @@ class SharedState:
     def reserve(self, count: int, label: int) -> Slots:
         first = int(self._reserved)
         end = first + count
-        if not first <= end <= SLOTS:
+        if not first <= end <= MOST_SLOTS:
             raise StartError(
-                f"A worker can have {SLOTS:,} messages in flight, but {end:,} were asked for. "
+                f"A worker can have {MOST_SLOTS:,} messages in flight, but {end:,} were asked for. "
                 "Lower the concurrency."
             )
         for slot in range(first, end):
@@ -79,8 +80,8 @@ class SharedState:
         """The latest deadline of any slot, or 0.0 when none is in use."""
         return max(self._deadlines[: int(self._reserved)], default=0.0)
 
-    def marks(self) -> list[tuple[int, int]]:
-        used = (slot for slot in range(int(self._reserved)) if self._deadlines[slot])
+    def marks(self, due_by: float = math.inf) -> list[tuple[int, int]]:
+        used = (slot for slot in range(int(self._reserved)) if 0 < self._deadlines[slot] <= due_by)
         return [(self._labels[slot], self._tags[slot]) for slot in used]
 
     def in_hand(self) -> list[tuple[int, float]]:

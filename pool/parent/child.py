@@ -36,6 +36,7 @@ class Child:
         self.allowed_to_start = False
         self.started_at: float | None = None
         self.outdated = False
+        self.lingering = False
         self.signalled = False
         """Someone else sent it SIGTERM."""
         self.failure: str | None = None
@@ -162,4 +163,5 @@ class Child:
         self.channel.close()
         with self._bell_lock:
             self._bell.close()
-        return WorkerExit(self.id, self.pid, self.spare, cause, detail, self._board.marks(), self.counters)
+        marks, overdue = self._board.marks(), self._board.marks(due_by=time.monotonic())
+        return WorkerExit(self.id, self.pid, self.spare, cause, detail, marks, self.counters, overdue)

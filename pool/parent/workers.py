@@ -19,6 +19,8 @@ class WorkerExit:
     marks: list[tuple[int, int]]
     """The label and tag of each slot that was in use."""
     counters: Sequence[float] = ()
+    overdue: Sequence[tuple[int, int]] = ()
+    """The marks that were past their deadlines."""
 
 
 class WorkerHandle(Protocol):
@@ -27,6 +29,8 @@ class WorkerHandle(Protocol):
     pid: int
     spare: bool
     state: Literal["starting", "running", "draining", "stuck"]
+    lingering: bool
+    """It has been replaced, and is finishing the work that it has in hand."""
     lease: float
     counters: "memoryview[float]"
 

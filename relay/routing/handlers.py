@@ -5,15 +5,33 @@ import typing
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, replace
+from enum import IntEnum, auto
 from functools import wraps
 from typing import Any
 
-from pool import Scopes, StartError
-from pool.dependencies.graph import is_async
+from pool import Scopes, StartError, is_async
 from relay.message import Message
 from relay.routing.annotations import payload_reader
 
 Around = Callable[[], AbstractContextManager[object]]
+Deliver = Callable[[Any], Any]
+"""Takes a message, or a list of them for a batch handler."""
+Wrap = Callable[[Deliver, Scopes], Deliver]
+"""Called once in each worker. Given an async function it returns one, and likewise a plain one."""
+
+
+class Layer(IntEnum):
+    """Where a wrapper goes, from the outside in. Dependencies are made inside them all."""
+
+    REPLY = auto()
+    OUTCOME = auto()
+    """Sees every ending, even that of an attempt whose own process was killed."""
+    ISOLATION = auto()
+    """With `isolate`, the layers below this run in the attempt's process."""
+    FRAMEWORK = auto()
+    JOB = auto()
+    MIDDLEWARE = auto()
+    TRANSACTION = auto()
 
 
 @dataclass(frozen=True)
@@ -36,6 +54,7 @@ class Handler:
     """Goes round the whole call. Only a handler that may have to reply to a request has one."""
     once: Callable[[Callable[[Any], Any], Scopes], Callable[[Any], Any]] | None = None
     """Puts the call in a transaction, with its receipt. Only a handler that asks for that has one."""
+    wrappers: tuple[tuple[Layer, Wrap], ...] = ()
 
     def __post_init__(self) -> None:
         name = getattr(self.function, "__name__", self.function)
@@ -47,6 +66,11 @@ class Handler:
     def with_options(self, options: HandlerOptions) -> "Handler":
         return replace(self, batch=options.batch)
 
+    def wrapped(self, layer: Layer, wrap: Wrap) -> "Handler":
+        """Within a layer, the wrapper that was added first is the outermost."""
+        wrappers = sorted((*self.wrappers, (layer, wrap)), key=lambda wrapper: wrapper[0])
+        return replace(self, wrappers=tuple(wrappers))
+
     @property
     def is_async(self) -> bool:
         return is_async(self.function)
@@ -56,10 +80,12 @@ class Handler:
         """The type of what the relay passes as the first argument."""
         return list[Message] if self.batch else Message
 
-    def bind(self, scopes: Scopes, around: Sequence[Around]) -> Callable[[Any], Any]:
+    def bind(self, scopes: Scopes, around: Sequence[Around] = ()) -> Deliver:
         """A function of the message alone. One that needs nothing more is returned as it is."""
         call = self._bind(scopes, around)
         call = self.once(call, scopes) if self.once else call
+        for _, wrap in reversed(self.wrappers):
+            call = wrap(call, scopes)
         return self.wrap(call) if self.wrap else call
 
     def _bind(self, scopes: Scopes, around: Sequence[Around]) -> Callable[[Any], Any]:
@@ -100,6 +126,23 @@ class Handler:
                     return None
                 raise StartError(f"The handler {self.function.__name__} cannot be read: {error}.") from None
         return payload_reader(annotation)
+
+
+def around(enter: Callable[[Any], AbstractContextManager[object]]) -> Wrap:
+    """A wrapper that makes each call inside `with enter(message):`, for either kind of handler."""
+
+    def wrap(call: Deliver, _: Scopes) -> Deliver:
+        async def await_inside(message: object) -> object:
+            with enter(message):
+                return await call(message)
+
+        def call_inside(message: object) -> object:
+            with enter(message):
+                return call(message)
+
+        return await_inside if is_async(call) else call_inside
+
+    return wrap
 
 
 def taking_a_message(function: Callable[..., Any]) -> Callable[..., Any]:
