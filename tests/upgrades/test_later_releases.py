@@ -1,4 +1,4 @@
-"""Migrations beside a backup, and beside the release before them."""
+"""This release beside a made-up next one, and its migration beside a backup."""
 
 from concurrent.futures import ThreadPoolExecutor
 
