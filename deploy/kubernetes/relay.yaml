@@ -45,7 +45,7 @@ spec:
             matchLabels: {app.kubernetes.io/name: relay}
       initContainers:
         - name: migrate # the only container that sees the owner's password
-          image: registry.example/outbox-relay:0.1.0
+          image: registry.example/outbox-relay:0.2.0
           command: [relay, migrate, --config, /etc/relay/relay.toml]
           envFrom:
             - secretRef: {name: relay}
@@ -61,7 +61,7 @@ spec:
             - {name: settings, mountPath: /etc/relay, readOnly: true}
       containers:
         - name: relay
-          image: registry.example/outbox-relay:0.1.0
+          image: registry.example/outbox-relay:0.2.0
           command: [relay, run, --config, /etc/relay/relay.toml]
           envFrom:
             - secretRef: {name: relay}

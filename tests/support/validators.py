@@ -6,13 +6,14 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
+OFF_THE_PATH = ["/usr/lib/rabbitmq/bin", "/usr/sbin", "/usr/lib/systemd"]
 
 
 def validator(program):
-    """The path of a program that checks a file. CI may not go without one."""
-    if path := shutil.which(program, path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"):
-        return path
-    return go_without(f"{program} is not installed")
+    """The path of an optional program. RELAY_TEST_PROGRAMS names the only folders to look in."""
+    usual = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"], *OFF_THE_PATH])
+    path = shutil.which(program, path=os.environ.get("RELAY_TEST_PROGRAMS", usual))
+    return path or go_without(f"{program} is not installed")
 
 
 def fetched(name):
