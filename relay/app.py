@@ -110,8 +110,7 @@ class App(Host):
         asked = {getattr(kind, "__module__", "") for route in routes for kind in self.setup.asked_by(route)}
         if set(self.settings.names("routes")) - {route.name for route in routes}:
             yield "relay.endpoints"
-        if self.settings.names("sources"):
-            yield "relay.sources"
+        yield "relay.sources"  # even with none, since migrate removes the trigger of the last one
         if any(module.startswith("relay.transactions.") for module in asked):
             yield "relay.transactions"
         yield "relay.schedules"
