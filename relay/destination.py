@@ -1,6 +1,6 @@
 """All that a destination implements. Order, retries, deadlines and back-off are the relay's work."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -17,7 +17,7 @@ class Destination:
     """Implement `send`, or set `batch_size` and implement `send_batch`.
 
     Return only on the destination's own acknowledgement. Any exception fails the attempt;
-    `Unreachable`, `Retry`, `Reject` and `Pause` say more. A call past the route's `timeout` is
+    those in `relay.errors` say more. A call past the route's `timeout` is
     cancelled, and must then leave nothing behind that could still overtake a later message.
     """
 
@@ -32,6 +32,18 @@ class Destination:
 
     keeps_order: bool = False
     """Whether a batch may hold several messages of a key: none ever arrives after an earlier one failed."""
+
+    reports_early: bool = False
+    """Whether `send_batch` calls `report`, so that a slow message holds up no other of its batch."""
+
+    report: Callable[[Message, BaseException | None], None] = staticmethod(lambda message, result: None)
+    """Settles one message of a running `send_batch` now, and frees its slot. Call it on the event loop.
+
+    The relay sets this. `send_batch` still returns every result, and the first for each message stands.
+    """
+
+    fails_as_a_whole: ClassVar[bool] = True
+    """False where messages go to independent receivers: the route then never backs off for their failures."""
 
     def __init__(self, name: str, route: RouteOptions, options: Any) -> None:
         """Check the settings, raising ValueError. Runs in every process, so connect on first use."""

@@ -4,14 +4,37 @@ import math
 from datetime import timedelta
 
 
-class Retry(Exception):
-    """Try this message again `after` a duration, or after the route's back-off. It uses an attempt."""
-
-    after: float | None = None  # for a subclass whose constructor does not call this one
+class _Delaying(Exception):
+    after: float | str | timedelta | None = None  # for a subclass whose constructor does not call this one
 
     def __init__(self, reason: str = "", *, after: float | str | timedelta | None = None) -> None:
         super().__init__(reason)
-        self.after = None if after is None else seconds(after)
+        if after is not None:
+            self.after = seconds(after)
+
+
+class Retry(_Delaying):
+    """Try this message again `after` a duration, or after the route's back-off. It uses an attempt."""
+
+
+class Snooze(_Delaying):
+    """It is too early: run this message again `after` a duration. No attempt is used."""
+
+    after: float | str | timedelta | None = 1.0
+
+
+class Interrupted(Snooze):
+    """The attempt gives way, as in a drain. Any worker may start the message again at once."""
+
+    after = 0.0
+
+
+class SlowDown(_Delaying):
+    """The destination asks for a rest. The whole route waits on every host, and no attempt is used."""
+
+
+class Cancelled(Exception):
+    """This message is no longer wanted. It ends as cancelled, is no dead letter, and frees its key."""
 
 
 class Reject(Exception):
@@ -19,7 +42,7 @@ class Reject(Exception):
 
 
 class Unreachable(Exception):
-    """The destination could not be connected to. The whole route backs off, and no attempt is used."""
+    """The destination is down, or at fault as a whole. The route backs off, and no attempt is used."""
 
 
 class Pause(Exception):

@@ -79,6 +79,7 @@ class RouteOptions:
     topics: tuple[str, ...] = ("*",)
     to: Secret | None = None
     timeout: Duration = 30.0
+    soft_timeout: Duration | None = None
     concurrency: int = 64
     max_attempts: int = 35
     backoff: Duration = 1.0
@@ -101,6 +102,7 @@ class RouteOptions:
             all(low <= high for low, high in ranges), "topics has a range that runs backwards: write [a-z]"
         )
         _require(self.timeout > 0, "timeout must be more than 0")
+        _require(0 < self.stop_after <= self.timeout, "soft_timeout must be more than 0, and at most timeout")
         _require(0 < self.concurrency <= MAX_CONCURRENCY, f"concurrency must be 1 to {MAX_CONCURRENCY}")
         _require(self.max_attempts > 0, "max_attempts must be at least 1")
         _require(
@@ -111,6 +113,11 @@ class RouteOptions:
             per_second(self.rate_limit)
         if self.start_from is not None:
             moment_or_age(self.start_from)
+
+    @property
+    def stop_after(self) -> float:
+        """The seconds into an attempt at which its handler's `Stopping` is set."""
+        return self.timeout - min(self.timeout / 10, 10) if self.soft_timeout is None else self.soft_timeout
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,8 @@
 
 import math
 
-from relay.worker.verdict import backoff
+from relay.failures import backoff
+from relay.store.claimed_runs import BYTES_A_READ as BYTES_A_READ
 
 MOST_AHEAD = 8192
 """The most messages of a route that a worker holds beyond its free slots."""
@@ -10,7 +11,6 @@ MOST_BYTES_HELD = 18 << 20
 """By all of a worker's routes together. One message of the largest size does not use it up."""
 OWN_BYTES = 1 << 20
 """A route that holds less may claim whatever the others hold, so that a slow one cannot stop it."""
-BYTES_A_READ = 4 << 20
 MOST_AN_INTAKE = 16384
 MOST_AN_INTAKE_BESIDE_WORK = 8192
 """A worker records nothing until its intake is over."""

@@ -11,8 +11,8 @@ from pool import Stopping
 from relay.errors import Pause, Reject, Retry, Unreachable
 from relay.message import Message
 from relay.options import RouteOptions
+from relay.store.claimed_runs import ClaimedRun, ClaimedRuns
 from relay.worker import pace
-from relay.worker.claimed_runs import ClaimedRun, ClaimedRuns
 from relay.worker.verdict import Verdict, describe, judge
 
 log = logging.getLogger("relay")

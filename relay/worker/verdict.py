@@ -1,56 +1,64 @@
 """What a failed attempt means for its message."""
 
-import traceback
-from dataclasses import dataclass
+import time
 
-from pool.logs import redact
-from relay.errors import Pause, Reject, Retry, Unreachable
+from relay.errors import Cancelled, Interrupted, Pause, Reject, Retry, SlowDown, Snooze, Unreachable, seconds
+from relay.failures import Verdict, backoff, describe
+from relay.message import Message
 from relay.options import RouteOptions
 
-MAX_ERROR_LENGTH = 2000
+__all__ = ["Interrupted", "Verdict", "backoff", "describe", "is_last", "judge"]
+
 MAX_DELAY = 10 * 365 * 86_400.0
 MAX_EXITS = 3
 """`sys.exit()` in a handler is an attempt to kill the worker, and gets as few tries as one that does."""
-
-
-class Interrupted(Exception):
-    """The drain's deadline cut the attempt short."""
-
-
-@dataclass(frozen=True, slots=True)
-class Verdict:
-    charged: bool
-    """Whether the attempt counts towards `max_attempts`."""
-    delay: float = 0.0
-    dead: bool = False
-    error: str | None = None
+FREE_SLOW_DOWNS_FOR = 86_400.0
+"""An older message pays for them, so that one that is always refused this way does end."""
 
 
 def judge(
-    error: BaseException, attempt: int, route: RouteOptions, *, draining: bool, chance: float
+    error: BaseException,
+    attempt: int,
+    route: RouteOptions,
+    *,
+    draining: bool,
+    chance: float,
+    age: float = 0.0,
 ) -> Verdict:
-    """`chance` is a random number from 0 to 1."""
-    if isinstance(error, Unreachable | Pause | Interrupted):
+    """`chance` is a random number from 0 to 1, and `age` the seconds since the message was enqueued."""
+    if isinstance(error, Unreachable | Pause):
         return Verdict(charged=False)
-    asked = min(error.after, MAX_DELAY) if isinstance(error, Retry) and error.after is not None else None
-    if draining and isinstance(error, Retry):
+    if isinstance(error, Cancelled):
+        return Verdict(charged=False, ended="cancelled")
+    asked = asked_delay(error)
+    usual = min(backoff(attempt, route.backoff, route.backoff_max, chance), MAX_DELAY)
+    if isinstance(error, SlowDown):
+        if age < FREE_SLOW_DOWNS_FOR:
+            return Verdict(charged=False, delay=usual if asked is None else asked)
+        asked = max(asked or 0.0, usual)
+    if isinstance(error, Snooze) or (draining and isinstance(error, Retry)):
         return Verdict(charged=False, delay=asked or 0.0)
     limit = min(route.max_attempts, MAX_EXITS) if isinstance(error, SystemExit) else route.max_attempts
-    if isinstance(error, Reject) or attempt >= limit:
+    if attempt >= limit or not _is_worth_a_retry(error, route):
         return Verdict(charged=True, dead=True, error=describe(error))
-    delay = backoff(attempt, route.backoff, route.backoff_max, chance) if asked is None else asked
-    return Verdict(charged=True, delay=min(delay, MAX_DELAY), error=describe(error))
+    return Verdict(charged=True, delay=usual if asked is None else asked, error=describe(error))
 
 
-def backoff(failures: int, first: float, most: float, chance: float) -> float:
-    """Doubles from `first` up to `most`, and is up to a quarter longer so that retries spread out."""
-    return min(first * 2.0 ** min(failures - 1, 60) * (1 + chance / 4), most)
+def is_last(error: BaseException, message: Message, route: RouteOptions, *, draining: bool) -> bool:
+    """For a wrapper round a handler: whether raising `error` makes the message a dead letter."""
+    return judge(error, message.attempt, route, draining=draining, chance=0, age=age_of(message)).dead
 
 
-def describe(error: BaseException) -> str:
-    """Short text that is safe to store: no secrets, and nothing that PostgreSQL's text cannot hold."""
-    text = "".join(traceback.format_exception_only(error)).strip()
-    if type(error).__module__.startswith("relay."):
-        text = text.partition(": ")[2] or type(error).__name__
-    text = redact(text[: 10 * MAX_ERROR_LENGTH])[:MAX_ERROR_LENGTH]
-    return text.replace("\0", "\\x00").encode(errors="backslashreplace").decode()
+def age_of(message: Message) -> float:
+    return time.time() - message._enqueued if message._enqueued else 0.0
+
+
+def asked_delay(error: BaseException) -> float | None:
+    """A subclass may give `after` as a class attribute, in any form that the constructor takes."""
+    if not isinstance(error, Retry | Snooze | SlowDown) or error.after is None:
+        return None
+    return min(seconds(error.after), MAX_DELAY)
+
+
+def _is_worth_a_retry(error: BaseException, route: RouteOptions) -> bool:
+    return not isinstance(error, Reject)
