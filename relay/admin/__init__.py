@@ -1,7 +1,6 @@
 """Operating the relay from Python. The commands and the dashboard are built on this."""
 
 from functools import partial
-from typing import TYPE_CHECKING
 
 from relay.admin import doctor, status
 from relay.admin.dead import DeadLetters, Which
@@ -12,9 +11,6 @@ from relay.admin.routes import Routes
 from relay.admin.session import NotFound, Row, open_session
 from relay.store.connection import Unavailable
 
-if TYPE_CHECKING:
-    from relay.endpoints import Endpoints
-
 __all__ = ["Admin", "Finding", "History", "NotFound", "Which"]
 
 
@@ -22,19 +18,12 @@ class Admin:
     """Each call blocks, on a connection of its own, so threads may share one `Admin`."""
 
     def __init__(self, url: str, schema: str = "relay") -> None:
-        self._url, self._schema = url, schema
+        self.url, self.schema = url, schema
         self._open = partial(open_session, url, schema)
         self.dead = DeadLetters(self._open)
         self.messages = Messages(self._open)
         self.replay = Replays(self._open)
         self.routes = Routes(self._open)
-
-    @property
-    def endpoints(self) -> "Endpoints":
-        """Without the encryption key, so it can neither read nor make a secret."""
-        from relay.endpoints import Endpoints  # which is built on this package
-
-        return Endpoints(self._url, self._schema)
 
     def status(self) -> Row:
         with self._open() as session:

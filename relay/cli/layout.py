@@ -8,7 +8,7 @@ from unicodedata import east_asian_width
 
 import click
 
-from pool.redaction import printable
+from pool import printable
 from relay.admin.encoding import to_json
 from relay.admin.findings import Finding
 from relay.admin.session import Row

@@ -8,8 +8,7 @@ from typing import Any
 
 import click
 
-from pool import parse_duration
-from pool.redaction import printable
+from pool import parse_duration, printable
 from relay.admin import Admin
 from relay.admin.encoding import to_json
 from relay.admin.findings import MAX_AGE

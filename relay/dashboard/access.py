@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 
+from relay.dashboard.site import Refused
 from relay.errors import RelayError
 
 Authorize = Callable[[Request], bool | Awaitable[bool]]
@@ -27,24 +28,23 @@ class Access:
                 f"The dashboard's token must be {SHORTEST_TOKEN} or more ASCII characters, with no space at "
                 "either end. Make one with: openssl rand -hex 16"
             )
-        self.by_token = token is not None
         self._token = (token or "").encode()
         self._authorize = authorize
 
-    async def allows(self, request: Request, *, token_in_link: bool = False) -> bool:
-        if self._authorize is not None:
-            answer = await run_in_threadpool(self._authorize, request)
-            # Only True: a check that returns a redirect or an error page must not count as a yes.
-            return (await answer if inspect.isawaitable(answer) else answer) is True
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        if scheme.lower() != "bearer":
-            given = request.query_params.get("token", "") if token_in_link else ""
-        return hmac.compare_digest(given.encode(), self._token)
+    async def check(self, request: Request) -> None:
+        if self._authorize is None:
+            if not hmac.compare_digest(_token_of(request).encode(), self._token):
+                raise Refused("The token is missing or wrong.", 401)
+            return
+        answer = await run_in_threadpool(self._authorize, request)
+        # Only True: a check that returns a redirect or an error page must not count as a yes.
+        if (await answer if inspect.isawaitable(answer) else answer) is not True:
+            raise Refused("You may not use the dashboard. Sign in to the application first.")
 
 
-def is_cross_site(request: Request) -> bool:
-    """A host app's cookies go along with another site's requests, and its CORS rules may let them read."""
-    if site := request.headers.get("sec-fetch-site"):
-        return site not in ("same-origin", "none")
-    origin = request.headers.get("origin")
-    return origin is not None and origin.partition("://")[2] != request.headers.get("host")
+def _token_of(request: Request) -> str:
+    """A link may carry it for the page, which holds no data, but never for the API."""
+    scheme, _, given = request.headers.get("authorization", "").partition(" ")
+    if scheme.lower() == "bearer":
+        return given
+    return request.query_params.get("token", "") if request.url.path.endswith("/") else ""

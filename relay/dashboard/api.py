@@ -3,9 +3,10 @@
 from collections.abc import Callable, Mapping
 from itertools import islice
 
-from pool.redaction import mask
+from pool import mask
 from relay.admin import Admin, NotFound, Which, findings
 from relay.admin.session import Row
+from relay.endpoints import Endpoints
 from relay.errors import RelayError
 
 Given = Mapping[str, str]
@@ -77,18 +78,18 @@ def steer_route(admin: Admin, given: Given) -> Row:
 
 def endpoints(admin: Admin, given: Given) -> list[Row]:
     offset = _number(given, "offset", 10**9) or 0
-    return admin.endpoints.all(
+    return _endpoints(admin).all(
         tenant=given.get("tenant"), state=given.get("state"), limit=ROWS, offset=offset
     )
 
 
 def endpoint(admin: Admin, given: Given) -> Row:
-    found = admin.endpoints.get(given["id"])
+    found = _endpoints(admin).get(given["id"])
     return found | {"url": mask(found["url"])}
 
 
 def steer_endpoint(admin: Admin, given: Given) -> Row:
-    act = _choose(given["action"], {"enable": admin.endpoints.enable, "disable": admin.endpoints.disable})
+    act = _choose(given["action"], {"enable": _endpoints(admin).enable, "disable": _endpoints(admin).disable})
     return {"count": act(given["id"])}
 
 
@@ -108,6 +109,11 @@ CHANGES: dict[str, Answer] = {
     "routes/{name}/{action}": steer_route,
     "endpoints/{id}/{action}": steer_endpoint,
 }
+
+
+def _endpoints(admin: Admin) -> Endpoints:
+    """Without the encryption key, so it can neither read nor make a secret."""
+    return Endpoints(admin.url, admin.schema)
 
 
 def _which(given: Given) -> Which:

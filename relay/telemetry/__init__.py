@@ -5,7 +5,7 @@ from typing import Any
 
 def redacted(event: Any, hint: object = None) -> Any:
     """For Sentry's `before_send`, which sees log records as they were made: masks what the log would."""
-    from pool.logs import redact
+    from pool import redact
 
     if isinstance(event, dict):
         return {name: redacted(value) for name, value in event.items()}

@@ -1,65 +1,47 @@
-"""What a host's workers have done and are doing, passed to their parent in shared memory.
-
-A worker copies its ledgers' running totals there, so nothing is added to a message's path, and the
-parent can still read them while the worker is blocked or after it has died.
-"""
+"""What a host's workers have done and are doing, as their parent reads it from their meters."""
 
 import time
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from operator import add
+from typing import Any
 
 from pool import WorkerExit, WorkerHandle, Workers
+from relay.telemetry.meter import DEAD, DELIVERED, FAILED, ROUTE, TIMEOUT, WIDTH
+from relay.telemetry.meter import Sheet as Sheet
 
-if TYPE_CHECKING:
-    from relay.worker.route_work import RouteWork
+OUTCOMES = {"delivered": DELIVERED, "failed": FAILED, "dead": DEAD}
 
-_ROUTE, _TIMEOUT, _DELIVERED, _FAILED, _DEAD, _WIDTH = range(6)
-OUTCOMES = {"delivered": _DELIVERED, "failed": _FAILED, "dead": _DEAD}
-
-
-class Sheet:
-    """The worker's side: a row for each route, filled from the top."""
-
-    def __init__(self, counters: "memoryview[float]") -> None:
-        self._counters = counters
-        self._rows: dict[RouteWork, memoryview[float]] = {}
-
-    def write(self, feed: "RouteWork") -> None:
-        ledger = feed.ledger
-        if (row := self._rows.get(feed)) is None:
-            if not ledger.route:  # not joined yet
-                return
-            row = self._rows[feed] = self._counters[len(self._rows) * _WIDTH :][:_WIDTH]
-            row[_TIMEOUT] = feed.options.timeout
-        row[_ROUTE] = ledger.route
-        row[_DELIVERED] = ledger.acknowledged
-        row[_FAILED] = ledger.failed
-        row[_DEAD] = ledger.dead
+Rows = dict[int, list[float]]
+"""A meter's columns, by route id."""
 
 
 @dataclass(slots=True)
 class Activity:
     in_flight: int = 0
     oldest_seconds: float = 0.0
+    oldest_seq: int | None = None
+    overdue: bool = False
+    """Whether the oldest attempt is past its timeout."""
+    blocked_seconds: int = 0
+    """How long the worker's event loop has stood still."""
 
 
 class Counters:
-    """The parent's side. Its totals only ever rise, whichever workers come and go."""
+    """Its totals only ever rise, whichever workers come and go."""
 
     def __init__(self, workers: Workers) -> None:
         self.exits = Counter({"stopped": 0, "crashed": 0, "stuck": 0})
         self._workers = workers
-        self._totals: defaultdict[int, Counter[str]] = defaultdict(Counter)
-        self._last_read: dict[str, Counter[tuple[int, str]]] = {}
+        self._of_ended: Rows = {}
+        self._last_read: dict[str, Rows] = {}
         workers.on_exit(self._note_exit)
 
-    def totals(self) -> dict[int, Counter[str]]:
-        """Each of OUTCOMES, by route id."""
+    def totals(self) -> Rows:
         for worker in self._workers.live():
-            self._read(worker)
-        return {route: counts.copy() for route, counts in self._totals.items()}
+            self._last_read[worker.id] = _rows(worker.counters)
+        return _sum(self._of_ended, *self._last_read.values())
 
     def activity(self) -> dict[str, dict[int, Activity]]:
         """By worker and route id."""
@@ -67,31 +49,37 @@ class Counters:
 
     def _note_exit(self, ended: WorkerExit) -> None:
         self.exits[ended.cause] += 1
-        self._read(ended)
-        del self._last_read[ended.id]
-
-    def _read(self, worker: WorkerHandle | WorkerExit) -> None:
-        last = self._last_read.setdefault(worker.id, Counter())
-        for nth, row in enumerate(_rows(worker.counters)):
-            for outcome, column in OUTCOMES.items():
-                count = int(row[column])
-                self._totals[int(row[_ROUTE])][outcome] += count - last[nth, outcome]
-                last[nth, outcome] = count
+        self._of_ended = _sum(self._of_ended, _rows(ended.counters))
+        self._last_read.pop(ended.id, None)
 
 
-def _rows(counters: Sequence[float]) -> Iterator[Sequence[float]]:
-    for start in range(0, len(counters), _WIDTH):
-        if not counters[start + _ROUTE]:
-            return
-        yield counters[start : start + _WIDTH]
+def _rows(counters: Sequence[float]) -> Rows:
+    rows: Rows = {}
+    for start in range(0, len(counters) - WIDTH + 1, WIDTH):
+        if not counters[start + TIMEOUT]:  # no meter has this row
+            break
+        if route := int(counters[start + ROUTE]):  # else the worker has yet to join
+            rows[route] = list(counters[start : start + WIDTH])
+    return rows
+
+
+def _sum(*parts: Rows) -> Rows:
+    total: Rows = {}
+    for rows in parts:
+        for route, row in rows.items():
+            total[route] = list(map(add, total[route], row)) if route in total else row
+    return total
 
 
 def _activity(worker: WorkerHandle) -> dict[int, Activity]:
-    timeouts = {int(row[_ROUTE]): row[_TIMEOUT] for row in _rows(worker.counters)}
-    found: defaultdict[int, Activity] = defaultdict(Activity)
-    now = time.monotonic()
-    for route, deadline in worker.in_hand():
-        doing = found[route]
-        doing.in_flight += 1
-        doing.oldest_seconds = max(doing.oldest_seconds, round(now - deadline + timeouts.get(route, 0.0), 3))
-    return dict(found)
+    rows, now = _rows(worker.counters), time.monotonic()
+    found: dict[int, Activity] = {}
+    marks: Sequence[Any] = worker.in_hand()
+    for route, *tag, deadline in sorted(marks, key=lambda mark: mark[-1]):
+        if route not in found:
+            began = deadline - rows[route][TIMEOUT] if route in rows else now
+            seq = tag[0] if tag else None
+            blocked = int(getattr(worker, "blocked_seconds", 0))
+            found[route] = Activity(0, round(max(now - began, 0), 3), seq, now > deadline, blocked)
+        found[route].in_flight += 1
+    return found

@@ -6,7 +6,8 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping
 
 from pool import Workers
 from relay.telemetry.backlog import BacklogCounter, Count, RouteState
-from relay.telemetry.counters import Activity, Counters
+from relay.telemetry.counters import OUTCOMES, Activity, Counters
+from relay.telemetry.meter import BOUNDS, DELIVERY, HANDLING, HISTOGRAM_WIDTH
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -15,6 +16,10 @@ _COUNTERS = {
     "delivered": ("delivered_total", "Messages that this host has delivered."),
     "failed": ("failed_attempts_total", "Attempts that have failed on this host."),
     "dead": ("dead_total", "Messages that failed their last attempt on this host."),
+}
+_HISTOGRAMS = {
+    HANDLING: ("attempt_seconds", "Time that each attempt on this host took. A batch counts once."),
+    DELIVERY: ("delivery_seconds", "Time from the enqueueing of a message to its delivery on this host."),
 }
 _ROUTE_GAUGES: dict[str, tuple[str, Callable[[RouteState], float]]] = {
     "pending": ("Messages that the route is owed.", lambda route: route.owed.pending),
@@ -32,13 +37,13 @@ class Metrics:
     def __init__(
         self,
         workers: Workers,
-        tally: Counters,
-        census: BacklogCounter,
+        counters: Counters,
+        backlog: BacklogCounter,
         is_connected: Callable[[], Awaitable[bool]],
     ) -> None:
         self._workers = workers
-        self._tally = tally
-        self._census = census
+        self._counters = counters
+        self._backlog = backlog
         self._is_connected = is_connected
 
     async def render(self) -> str:
@@ -46,18 +51,23 @@ class Metrics:
         families = [
             _single("database_up", "1 while this host's heartbeats are written.", await self._is_connected()),
             _family("workers", "This host's workers.", "state", dict.fromkeys(_WORKER_STATES, 0) | states),
-            _family("worker_exits_total", "This host's ended workers.", "cause", self._tally.exits),
+            _family("worker_exits_total", "This host's ended workers.", "cause", self._counters.exits),
         ]
-        if count := self._census.latest:
+        if count := self._backlog.latest:
             families += [*self._of_this_host(count), *_of_the_database(count)]
         return "".join(families)
 
     def _of_this_host(self, count: Count) -> Iterator[str]:
-        totals = self._tally.totals()
+        totals = self._counters.totals()
         served = {id: count.routes[id].name for id in totals if id in count.routes}
         for outcome, (name, text) in _COUNTERS.items():
-            yield _family(name, text, "route", {route: totals[id][outcome] for id, route in served.items()})
-        workers = self._tally.activity().values()
+            column = OUTCOMES[outcome]
+            yield _family(name, text, "route", {route: totals[id][column] for id, route in served.items()})
+        for start, (name, text) in _HISTOGRAMS.items():
+            yield _heading(name, text, "histogram")
+            for id, route in served.items():
+                yield _histogram(name, route, totals[id][start : start + HISTOGRAM_WIDTH])
+        workers = self._counters.activity().values()
         doing = {route: [each.get(id, Activity()) for each in workers] for id, route in served.items()}
         in_flight = {route: sum(one.in_flight for one in each) for route, each in doing.items()}
         longest = {route: max([0, *(one.oldest_seconds for one in each)]) for route, each in doing.items()}
@@ -84,8 +94,20 @@ def _family(name: str, text: str, label: str, values: Mapping[str, float]) -> st
     return _heading(name, text) + "".join(lines)
 
 
-def _heading(name: str, text: str) -> str:
-    kind = "counter" if name.endswith("_total") else "gauge"
+def _histogram(name: str, route: str, columns: list[float]) -> str:
+    *counts, seconds = columns
+    label = f'route="{_escaped(route)}"'
+    lines = [
+        f'relay_{name}_bucket{{{label},le="{bound}"}} {count:.0f}\n'
+        for bound, count in zip([*BOUNDS, "+Inf"], counts, strict=True)
+    ]
+    lines.append(f"relay_{name}_sum{{{label}}} {seconds:.15g}\n")
+    lines.append(f"relay_{name}_count{{{label}}} {counts[-1]:.0f}\n")
+    return "".join(lines)
+
+
+def _heading(name: str, text: str, kind: str | None = None) -> str:
+    kind = kind or ("counter" if name.endswith("_total") else "gauge")
     return f"# HELP relay_{name} {text}\n# TYPE relay_{name} {kind}\n"
 
 

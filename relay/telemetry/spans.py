@@ -9,9 +9,9 @@ from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.trace import Link, Span, SpanKind, StatusCode
 
+from relay.failures import describe
 from relay.message import Message
 from relay.telemetry.propagation import w3c
-from relay.worker.verdict import describe
 
 Function = Callable[[Any], Any]
 

@@ -12,6 +12,9 @@ SELECT * FROM {schema}.describe_routes($1);
 -- name: record_traffic
 SELECT {schema}.record_traffic($1::json, $2);
 
+-- name: record_exit
+SELECT {schema}.record_exit($1, $2, $3, $4, $5, $6, $7, $8::json);
+
 -- name: record_activity
 -- $1 has each worker's activity by route id.
 UPDATE {schema}.heartbeat SET activity = (

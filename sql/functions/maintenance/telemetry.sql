@@ -89,6 +89,43 @@ BEGIN
         dead = t.dead + excluded.dead, lag_seconds = greatest(t.lag_seconds, excluded.lag_seconds);
     UPDATE traffic_mark SET counted_seq = newest WHERE counted IS NOT NULL;
 
+    PERFORM note_failing(counts);
+
     DELETE FROM traffic WHERE ctid = ANY(ARRAY(
         SELECT ctid FROM traffic WHERE at < now() - interval '1 day' ORDER BY at LIMIT 5000 FOR UPDATE SKIP LOCKED));
+END $$;
+
+-- A route is failing from the start of a failed attempt until it delivers a message, or owes none.
+CREATE OR REPLACE FUNCTION {schema}.note_failing(counts json) RETURNS void LANGUAGE plpgsql {pinned} AS $$
+BEGIN
+    DELETE FROM route_failing WHERE route = ANY(ARRAY(
+        SELECT route FROM route_failing f
+        WHERE route IN (SELECT route FROM json_to_recordset(counts) AS (route integer, delivered bigint) WHERE delivered > 0)
+            OR NOT EXISTS (SELECT FROM route r, runs_of(r.id, r.epoch) WHERE r.id = f.route AND due < 'infinity')
+        FOR UPDATE SKIP LOCKED));
+    INSERT INTO route_failing
+    SELECT route, least(now(), coalesce((
+        SELECT at + interval '10 s' FROM traffic
+        WHERE traffic.route = news.route AND delivered > 0 AND at > began - interval '10 s' ORDER BY at DESC LIMIT 1
+    ), began))
+    FROM json_to_recordset(counts) AS news(route integer, delivered bigint, failed bigint, attempt_seconds float8),
+        LATERAL (SELECT now() - make_interval(secs => coalesce(attempt_seconds, 0)) AS began) attempt
+    WHERE failed > 0 AND delivered = 0 AND NOT EXISTS (SELECT FROM route_failing f WHERE f.route = news.route)
+    ORDER BY route ON CONFLICT DO NOTHING;
+END $$;
+
+-- Keeps the newest `kept` exits of each cause. `marks` lists some messages in hand, as [route id, seq].
+CREATE OR REPLACE FUNCTION {schema}.record_exit(
+    its_host text, kept integer, who text, its_pid integer, its_cause text, its_detail text, started integer, marks json
+) RETURNS void LANGUAGE plpgsql {pinned} AS $$
+BEGIN
+    INSERT INTO worker_exit (worker, host, pid, cause, detail, in_hand, first_in_hand)
+    SELECT who, its_host, its_pid, its_cause, its_detail, started, coalesce(jsonb_agg(jsonb_build_object(
+        'route', (SELECT name FROM route WHERE id = (mark ->> 0)::integer),
+        'id', (SELECT id FROM message WHERE seq = (mark ->> 1)::bigint))), '[]')
+    FROM json_array_elements(marks) mark ON CONFLICT DO NOTHING;
+    DELETE FROM worker_exit WHERE worker = ANY(ARRAY(
+        SELECT worker FROM worker_exit WHERE worker = ANY(ARRAY(
+            SELECT worker FROM worker_exit WHERE cause = its_cause ORDER BY at DESC OFFSET kept))
+        FOR UPDATE SKIP LOCKED));
 END $$;

@@ -6,6 +6,7 @@ from itertools import count
 import pytest
 
 from relay.admin import Which, messages, routes
+from relay.endpoints import Endpoints
 
 ROUTES = {"ordered": {}, "skipping": {"holds": False}, "unordered": {"ordered": False}}
 
@@ -177,7 +178,7 @@ def test_a_route_with_endpoints_is_renamed_whole_and_not_removed(stage, admin, c
         assert "has 1 endpoint" in cli("routes", "remove", name, "--yes", exit_code=1).stderr
     admin.routes.rename("hooks", "out")
     assert [route["name"] for route in admin.routes.all()] == ["out", "out-delivery"]
-    assert admin.endpoints.get(endpoint)["route"] == "out"
+    assert Endpoints(admin.url).get(endpoint)["route"] == "out"
 
 
 def test_purge_needs_yes_and_keeps_dead_letters(stage, cli):

@@ -2,7 +2,7 @@ import orjson
 import pytest
 
 from relay.store.database import Database
-from relay.telemetry import census
+from relay.telemetry import backlog as counting
 from relay.telemetry.backlog import BacklogCounter
 
 
@@ -29,7 +29,7 @@ def backlog(db):
     return {route: tuple(rest) for route, *rest in db.execute("SELECT * FROM relay.backlog")}
 
 
-async def take_census(url):
+async def count_backlog(url):
     database = Database(url, "relay", 30)
     await database.connect()
     taker, steps = BacklogCounter(database), 0
@@ -41,9 +41,9 @@ async def take_census(url):
 
 
 @pytest.mark.parametrize("in_one_step", [False, True])
-async def test_a_census_agrees_with_the_view(db, database_url, routes, monkeypatch, in_one_step):
-    monkeypatch.setattr(census, "PAGES_A_STEP", 3)
-    monkeypatch.setattr(census, "MOST_COUNTED", 10_000 if in_one_step else 500)
+async def test_a_count_agrees_with_the_view(db, database_url, routes, monkeypatch, in_one_step):
+    monkeypatch.setattr(counting, "PAGES_A_STEP", 3)
+    monkeypatch.setattr(counting, "MOST_COUNTED", 10_000 if in_one_step else 500)
     add(db, 1500, key="n % 600")
     add(db, 70, topic="'b'")
     take_in(db)
@@ -52,7 +52,7 @@ async def test_a_census_agrees_with_the_view(db, database_url, routes, monkeypat
     db.execute("UPDATE relay.run SET due = 'infinity' WHERE first_seq = 1")
     db.execute("UPDATE relay.run SET due = now() + interval '1 h', attempts = 1 WHERE first_seq = 2")
 
-    count, steps = await take_census(database_url)
+    count, steps = await count_backlog(database_url)
     owed = count.routes[routes["a"]].owed
     assert steps == 3 if in_one_step else steps > 5
     assert (owed.pending, owed.due, owed.retrying, owed.held_keys) == (1499, 1494, 1, 1)
@@ -62,14 +62,14 @@ async def test_a_census_agrees_with_the_view(db, database_url, routes, monkeypat
 
 
 async def test_the_outbox_counts_what_is_due_even_with_no_host_running(db, database_url, monkeypatch):
-    monkeypatch.setattr(census, "MOST_COUNTED", 100)
+    monkeypatch.setattr(counting, "MOST_COUNTED", 100)
     add(db, 250)
     add(db, 40, deliver_at="now() + interval '1 day'")
     db.execute(
         "INSERT INTO relay.outbox (topic, payload, created_at, deliver_at)"
         " VALUES ('a', '1', now() - interval '30 days', now() - interval '10 min')"
     )
-    count, _ = await take_census(database_url)
+    count, _ = await count_backlog(database_url)
     assert (count.outbox, count.outbox_oldest_seconds) == (251, pytest.approx(600, abs=60))
     assert backlog(db) == {None: (251, 251, pytest.approx(600, abs=60))}
 

@@ -1,8 +1,6 @@
 """The dashboard in Chromium."""
 
-import os
 import re
-import shutil
 import socket
 import threading
 from contextlib import contextmanager
@@ -13,6 +11,8 @@ from fastapi import FastAPI
 from playwright.sync_api import expect, sync_playwright
 
 from relay.dashboard import Dashboard
+from relay.endpoints import Endpoints
+from tests.support.validators import validator
 
 TOKEN = "a-token-of-enough-length"
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b>'
@@ -21,9 +21,7 @@ expect.set_options(timeout=30_000)
 
 @pytest.fixture(scope="module")
 def browser():
-    program = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    if program is None:
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("Chromium is not installed.")
+    program = validator("chromium")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program)
 
@@ -172,7 +170,7 @@ def test_an_endpoint_shows_its_attempts_but_not_its_path_and_can_be_enabled(stag
 
     page.get_by_role("button", name="Enable").click()
     expect(page.get_by_role("button", name="Disable")).to_be_visible()
-    assert admin.endpoints.get(id)["state"] == "active"
+    assert Endpoints(admin.url).get(id)["state"] == "active"
 
 
 def test_mounted_in_an_app_it_follows_that_app_s_check(stage, page, admin):

@@ -1,0 +1,1 @@
+from tests.relay.admin.conftest import admin, cli, stage  # noqa: F401
