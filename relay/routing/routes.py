@@ -2,17 +2,19 @@
 
 import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from datetime import datetime
+from fnmatch import fnmatchcase
 
 import orjson
+import psycopg
 
-from pool import Settings, SettingsError
-from pool.ipc.shared_state import SLOTS
+from pool import MOST_SLOTS, Settings, SettingsError
 from relay import destinations
 from relay.destination import Destination
 from relay.options import RouteOptions, moment_or_age, per_second
 from relay.routing.handlers import Around, Handler, HandlerOptions
+from relay.store import schema
 from relay.store.database import Database
 from relay.store.duty import Duty
 
@@ -27,6 +29,20 @@ class Route:
     target: Destination | Handler
     connections: int = 0
     """To the database, of its own, in each worker."""
+    definition: Mapping[str, object] = field(default_factory=dict)
+    """A feature's own keys for the registered definition. SQL finds them in `route.definition`."""
+    part_of: str | None = None
+    """The route that a feature made this one for. `serve` and `skip` treat the two as one."""
+    served: bool = True
+    """Whether this host's workers deliver its messages."""
+
+
+@dataclass(frozen=True)
+class ServeOptions:
+    """Patterns over route names."""
+
+    serve: tuple[str, ...] = ()
+    skip: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -42,10 +58,16 @@ class Routing:
     """Those that features open once in each host."""
     inlets_empty: Sequence[Callable[[Database], Awaitable[bool]]] = ()
     """For `until_empty`: whether each outside source of messages has no more."""
+    on_migrate: Sequence[Callable[[psycopg.Connection], object]] = ()
+    """What features set up in the database. Each gets an autocommit connection, and is safe to repeat."""
+
+    @property
+    def served(self) -> list[Route]:
+        return [route for route in self.routes if route.served]
 
     @property
     def worker_connections(self) -> int:
-        return 1 + self.shared_connections + sum(route.connections for route in self.routes)
+        return 1 + self.shared_connections + sum(route.connections for route in self.served)
 
 
 def check_name(name: str, what: str) -> None:
@@ -86,12 +108,39 @@ def build_routes(settings: Settings, handlers: Mapping[str, Handler], *, skip_ha
     return routes
 
 
+def choose_served(routing: Routing, settings: Settings, *, skip_handlers: bool) -> Routing:
+    """Applies `serve` and `skip`. With `skip_handlers`, a pattern may be for a handler that is not loaded."""
+    options = settings.bind(ServeOptions)
+
+    def matches(route: Route, patterns: Iterable[str]) -> bool:
+        names = route.name, route.part_of or route.name
+        return any(fnmatchcase(name, pattern) for name in names for pattern in patterns)
+
+    routes = [
+        replace(route, served=matches(route, options.serve or "*") and not matches(route, options.skip))
+        for route in routing.routes
+    ]
+    routing = replace(routing, routes=routes)
+    if not skip_handlers:
+        known = ", ".join(route.name for route in routes) or "none"
+        for setting, patterns in vars(options).items():
+            for pattern in patterns:
+                if not any(matches(route, [pattern]) for route in routes):
+                    raise SettingsError(
+                        f"{setting} has {pattern!r}, which matches no route. Routes: {known}."
+                    )
+        if routes and not routing.served:
+            raise SettingsError(f"serve and skip leave this host no route to serve. Routes: {known}.")
+    check_limits(routing.served)
+    return routing
+
+
 def check_limits(routes: Sequence[Route]) -> None:
     if len(routes) > MOST_ROUTES:
         raise SettingsError(f"A host serves at most {MOST_ROUTES} routes. Spread them over several hosts.")
-    if (slots := sum(route.options.concurrency for route in routes)) > SLOTS:
+    if (slots := sum(route.options.concurrency for route in routes)) > MOST_SLOTS:
         raise SettingsError(
-            f"The routes' concurrency adds up to {slots:,}, and the limit is {SLOTS:,}. Lower it on some."
+            f"The routes' concurrency adds up to {slots:,}, and the limit is {MOST_SLOTS:,}. Lower some."
         )
 
 
@@ -105,15 +154,25 @@ def _destination_route(settings: Settings, name: str, to: str) -> Route:
         raise SettingsError(f"{path}: {error}") from None
 
 
+def deploy(conn: psycopg.Connection, schema_name: str, routing: Routing) -> None:
+    """The step of `migrate` after the schema's: these definitions overrule those of every running host."""
+    schema.register(conn, schema_name, definitions(routing.routes))
+    for set_up in routing.on_migrate:
+        set_up(conn)
+
+
 def definitions(routes: Iterable[Route]) -> bytes:
     """What the database knows of routes, as `register` in `sql/functions` takes it."""
-    return orjson.dumps([_definition(route.name, route.options) for route in routes])
+    return orjson.dumps([_definition(route) for route in routes])
 
 
-def _definition(name: str, options: RouteOptions) -> dict[str, object]:
+def _definition(route: Route) -> dict[str, object]:
+    options = route.options
     start = None if options.start_from is None else moment_or_age(options.start_from)
     return {
-        "name": name,
+        **route.definition,
+        "name": route.name,
+        "served": route.served,
         "topics": options.topics,
         "ordered": options.ordered,
         "dead_holds_key": options.on_dead == "hold",

@@ -75,6 +75,29 @@ class Unavailable(RelayError):
     """The database did not answer, or refused. The call may or may not have taken effect."""
 
 
+class Refused(Unavailable):
+    """The server answered with an error, and the connection is still good. Reconnecting would not help."""
+
+    def __init__(self, error: psycopg.Error) -> None:
+        super().__init__(one_line(error))
+        self.sqlstate = error.sqlstate or ""
+
+    @property
+    def is_passing(self) -> bool:
+        """A lock that was not granted in time, a deadlock or a cancelled statement."""
+        return self.sqlstate in ("55P03", "40P01", "40001", "57014")
+
+    @property
+    def fix(self) -> str:
+        if self.is_passing:
+            return "End the session that holds a lock on the relay's tables. pg_stat_activity shows it."
+        if self.sqlstate == "42501":
+            return "Grant the relay's role what deploy/postgres/grants.sql lists."
+        if self.sqlstate.startswith("53"):
+            return "Give the database server more disk space or memory."
+        return "Undo any change that was made to the relay's schema by hand, then run: relay migrate"
+
+
 def one_line(error: psycopg.Error) -> str:
     """The server's details can quote a row, so only the main message is kept."""
     return error.diag.message_primary or str(error).strip().partition("\n")[0] or type(error).__name__

@@ -1,7 +1,7 @@
 """One connection on the event loop, with a deadline on every call."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import orjson
@@ -10,14 +10,18 @@ from psycopg import pq
 from psycopg.adapt import Transformer
 from psycopg.types.string import ByteaBinaryLoader
 
-from relay.store.connection import Unavailable, one_line, parameters
+from relay.store.connection import Refused, Unavailable, one_line, parameters
 from relay.store.sql_files import statement
 
 Row = tuple[Any, ...]
 
+BRIEF_LOCK_WAIT = 0.05
+_NEEDS_NEW_CONNECTION = ("08", "25", "28", "3D", "57P", "58", "XX")
+"""SQLSTATEs. After a failover, for one, the old server says that it is read-only."""
+
 
 class Database:
-    """Runs named statements, each in its own transaction. Any failure closes the connection.
+    """Runs named statements, each in its own transaction. Any failure but `Refused` closes the connection.
 
     It drives libpq directly, because cancelling a cursor's call waits for a server that may be gone.
     """
@@ -26,6 +30,8 @@ class Database:
         self.schema = schema
         self.on_notify: Callable[[], object] = lambda: None
         self.may_ask_for_notify = False
+        self.lock_wait: float | None = None
+        """How long a statement, other than a CALL, may wait for each lock before it is refused."""
         self._parameters = parameters(url)
         self._timeout = timeout
         self._conn: psycopg.AsyncConnection | None = None
@@ -68,26 +74,55 @@ class Database:
     async def all(self, name: str, *arguments: object) -> list[Row]:
         return await self.execute(statement(name, self.schema), *arguments)
 
+    async def briefly(self, name: str, *arguments: object) -> list[Row]:
+        """For work that must not hold up the connection's other uses: it is refused rather than wait."""
+        return await self._run(statement(name, self.schema), arguments, BRIEF_LOCK_WAIT)
+
     async def execute(self, sql: str, *arguments: object) -> list[Row]:
+        return await self._run(sql, arguments, self.lock_wait)
+
+    async def _run(self, sql: str, arguments: Sequence[object], lock_wait: float | None) -> list[Row]:
+        before: list[bytes] = []
+        # The functions need each of their statements to see the latest commits. Procedures see to that.
+        if (lock_wait or not self._read_committed) and not sql.startswith("CALL"):
+            before.append(b"BEGIN ISOLATION LEVEL READ COMMITTED")
+            if lock_wait:
+                before.append(b"SET LOCAL lock_timeout = %d" % (lock_wait * 1000))
+        results = await self._send(before, sql.encode(), [_as_text(value) for value in arguments])
+        for result in results:
+            if result.status == pq.ExecStatus.FATAL_ERROR:
+                error = psycopg.errors.error_from_result(result)
+                if (error.sqlstate or "08").startswith(_NEEDS_NEW_CONNECTION):
+                    self.close()
+                    raise Unavailable(one_line(error))
+                if before:
+                    await self._send([], b"ROLLBACK", [])
+                raise Refused(error)
+        result = results[len(before)]
+        self._transformer.set_pgresult(result)
+        rows = self._transformer.load_rows(0, result.ntuples, tuple) if result.nfields else []
+        result.clear()
+        return rows
+
+    async def _send(
+        self, before: list[bytes], sql: bytes, arguments: list[bytes | None]
+    ) -> list[pq.abc.PGresult]:
+        """One round trip. `before` begins a transaction, which is committed after `sql`."""
         if self._conn is None:
             raise Unavailable("the connection was lost")
         pgconn = self._conn.pgconn
-        # The functions need each of their statements to see the latest commits. Procedures see to that.
-        wrapped = not self._read_committed and not sql.startswith("CALL")
-        reply = self._reply = self._loop.create_future()
+        reply: asyncio.Future[list[pq.abc.PGresult]] = self._loop.create_future()
+        self._reply = reply
         deadline = self._loop.call_later(self._timeout, self._expire)
         try:
-            if wrapped:
-                pgconn.send_query_params(b"BEGIN ISOLATION LEVEL READ COMMITTED", None)
-            pgconn.send_query_params(sql.encode(), [_as_text(value) for value in arguments], result_format=1)
-            if wrapped:
+            for command in before:
+                pgconn.send_query_params(command, None)
+            pgconn.send_query_params(sql, arguments, result_format=1)
+            if before:
                 pgconn.send_query_params(b"COMMIT", None)
             pgconn.pipeline_sync()
             self._write()
-            results = await reply
-            for result in results:
-                if result.status == pq.ExecStatus.FATAL_ERROR:
-                    raise psycopg.errors.error_from_result(result)
+            return await reply
         except BaseException as error:
             self._reply = None
             self.close()
@@ -97,11 +132,6 @@ class Database:
         finally:
             self._reply = None
             deadline.cancel()
-        result = results[wrapped]
-        self._transformer.set_pgresult(result)
-        rows = self._transformer.load_rows(0, result.ntuples, tuple) if result.nfields else []
-        result.clear()
-        return rows
 
     def _expire(self) -> None:
         self._read()  # if a handler blocked the loop, the reply may have been waiting all along

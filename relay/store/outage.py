@@ -1,11 +1,10 @@
-"""Waiting for the database to come back."""
+"""Waiting for the database to come back, or to stop refusing a statement."""
 
 import asyncio
 import logging
 import random
 
-from relay.store.connection import Unavailable
-from relay.worker.verdict import backoff
+from relay.store.connection import Refused, Unavailable
 
 log = logging.getLogger("relay")
 
@@ -21,11 +20,20 @@ class Outage:
         self._failures += 1
         if str(error) not in self._logged and len(self._logged) < 10:
             self._logged.add(str(error))
-            log.warning("Reconnecting to the database: %s", error, extra={"event": "database.lost"})
-        await asyncio.sleep(backoff(self._failures, 0.02, 1.0, random.random()))
+            if isinstance(error, Refused):
+                text = "The database refused a statement: %s. %s"
+                log.error(text, error, error.fix, extra={"event": "database.refused"})
+            else:
+                log.warning("Reconnecting to the database: %s", error, extra={"event": "database.lost"})
+        await asyncio.sleep(pause_after(self._failures, 0.02, 1.0))
 
     def end(self) -> None:
         if self._failures:
             log.info("The database answers again", extra={"event": "database.back"})
             self._failures = 0
             self._logged.clear()
+
+
+def pause_after(failures: int, first: float, longest: float) -> float:
+    """Doubles with each failure. The jitter keeps processes from all trying again at once."""
+    return min(first * 2.0 ** min(failures - 1, 20), longest) * random.uniform(0.5, 1.0)

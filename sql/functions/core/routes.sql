@@ -59,8 +59,8 @@ DECLARE
 BEGIN
     PERFORM pg_advisory_xact_lock(lock_key('intake'));
     PERFORM pg_advisory_xact_lock(lock_key('routes'));
-    FOR given IN SELECT * FROM jsonb_to_recordset(definitions)
-        AS (name text, topics text[], ordered boolean, dead_holds_key boolean, rate_limit float8,
+    FOR given IN SELECT * FROM jsonb_array_elements(definitions) AS whole(definition), jsonb_to_record(definition)
+        AS parts(name text, topics text[], ordered boolean, dead_holds_key boolean, rate_limit float8,
             max_in_flight integer, since timestamptz, ago float8)
     LOOP
         given.since := coalesce(given.since, now() - make_interval(secs => given.ago));
@@ -68,7 +68,8 @@ BEGIN
         SELECT given.name, '{}', true, true, given.since, CASE WHEN given.since IS NOT NULL THEN 0 END
         WHERE NOT EXISTS (SELECT FROM route WHERE name = given.name);
         UPDATE route SET topics = given.topics, ordered = given.ordered, dead_holds_key = given.dead_holds_key,
-            rate_limit = given.rate_limit, max_in_flight = given.max_in_flight, registered_by = by_worker
+            rate_limit = given.rate_limit, max_in_flight = given.max_in_flight, registered_by = by_worker,
+            definition = given.definition
         WHERE name = given.name;
     END LOOP;
     PERFORM refresh_routes();
