@@ -10,7 +10,7 @@ from relay.options import DashboardOptions, RelayOptions
 from relay.parent.maintenance import Maintenance
 from relay.routing.features import Declaration, PlugIn, Setup
 from relay.routing.handlers import Around, Handler, taking_a_message
-from relay.routing.routes import Route, Routing, build_routes, check_limits
+from relay.routing.routes import Route, Routing, build_routes, choose_served
 from relay.worker.dispatcher import Dispatcher
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -98,7 +98,7 @@ class App(Host):
         for feature in self._features(routes):
             plug_in: PlugIn = import_module(f"{feature}.wiring").plug_in
             routing = plug_in(self.setup, routing)
-        check_limits(routing.routes)
+        self.routing = routing = choose_served(routing, self.settings, skip_handlers=self.skip_handlers)
         self.routes = routing.routes
         self.instance(Routing, routing)
         # Declared last, so that it starts after the user's services and drains before they stop.

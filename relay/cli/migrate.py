@@ -3,7 +3,7 @@ from pathlib import Path
 import click
 
 from relay.cli.common import app_argument, checked, config_option, load_app
-from relay.routing.routes import definitions
+from relay.routing.routes import deploy
 from relay.store import schema
 from relay.store.connection import connect
 
@@ -32,7 +32,7 @@ def command(target: str | None, config: Path | None, sql: bool, start: int | Non
         return
     with connect(app.relay_options.url) as conn:
         (before, changed), latest = schema.migrate_and_repair(conn, name), schema.latest_version()
-        schema.register(conn, name, definitions(app.routes))
+        deploy(conn, name, app.routing)
     state = f"is now at version {latest}" if changed else f"is up to date, at version {before}"
     if changed and before == latest:
         state = f"is at version {latest}, and its functions are now this release's"
