@@ -50,9 +50,15 @@ class TlsOptions:
 
 
 def split_url(url: str | None, example: str) -> SplitResult:
-    """A URL with a host and a valid port. The error never quotes it, since it may hold a secret."""
+    """A URL with an ASCII host and a valid port. The error never quotes it, since it may hold a secret."""
     try:
         parts = urlsplit((url or "").strip())
+        login, at, place = parts.netloc.rpartition("@")
+        if not place.isascii():
+            import idna  # Python's own codec would make strasse.example of straße.example, another domain
+
+            host, colon, port = place.partition(":")
+            parts = parts._replace(netloc=login + at + idna.encode(host, uts46=True).decode() + colon + port)
         if parts.hostname and parts.port != 0 and parts.hostname.encode("idna") and parts.geturl().encode():
             return parts
     except ValueError:

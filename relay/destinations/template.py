@@ -1,4 +1,4 @@
-"""A broker's target, such as "events.{topic}", filled in from each message."""
+"""A broker's target or a URL's path, such as "events.{topic}", filled in from each message."""
 
 from collections.abc import Callable
 from operator import attrgetter
@@ -16,9 +16,9 @@ _FIELDS: dict[str, _Field] = {
 }
 
 
-def template(setting: str, text: str) -> Template:
+def template(setting: str, text: str, escape: Callable[[str], str] | None = None) -> Template:
     """Raises ValueError for a bad template. The result raises `Reject` for a message that lacks a field."""
-    if text == "{topic}":
+    if text == "{topic}" and escape is None:
         return attrgetter("topic")
     try:
         parts = [
@@ -36,7 +36,7 @@ def template(setting: str, text: str) -> Template:
             value = field(message) if field else ""
             if value is None:
                 raise Reject(f"{setting} needs {{{name}}}, which this message does not have")
-            result += literal + value
+            result += literal + (escape(value) if escape and field else value)
         return result
 
     return fill

@@ -15,10 +15,10 @@ from relay.endpoints.addresses import Address, Resolver, is_allowed
 from relay.endpoints.directory import Directory, Endpoint
 from relay.endpoints.options import EndpointOptions
 from relay.endpoints.sealing import Keyring, new_secret
-from relay.errors import Pause, Reject, Unreachable
+from relay.errors import Interrupted, Pause, Reject, Retry, SlowDown, Unreachable
+from relay.failures import describe
 from relay.message import Message
 from relay.options import RouteOptions
-from relay.worker.verdict import Interrupted, describe
 
 log = logging.getLogger("relay")
 
@@ -83,7 +83,7 @@ class Delivery(Destination):
         request = requests.single(Message(copy.topic, copy.body, key, headers, copy.binary, copy.id_text))
         try:
             async with asyncio.timeout(self.route.timeout):
-                status, reply = await self._client.post(origin, request)
+                status, reply = await self._client.send(origin, request)
         except TimeoutError:
             return None, HttpError(f"{origin} did not answer within {self.route.timeout:g} s")
         except (Unreachable, HttpError) as error:
@@ -91,7 +91,9 @@ class Delivery(Destination):
         if status < HTTPStatus.MULTIPLE_CHOICES:
             return status, None
         refusal = failure(origin, status, reply)
-        return status, HttpError(str(refusal)) if isinstance(refusal, Pause) else refusal
+        if isinstance(refusal, SlowDown):
+            return status, Retry(str(refusal), after=refusal.after)
+        return status, HttpError(str(refusal)) if isinstance(refusal, Pause | Unreachable) else refusal
 
     def _prepare(self, id: str, url: str, *sealed: bytes | None) -> tuple[Origin, Requests] | None:
         secrets = [self._keyring.open(id, each) for each in sealed if each]
@@ -99,7 +101,7 @@ class Delivery(Destination):
             parsed = Url.parse(url)
         except ValueError:  # the table's own check is looser
             return None
-        return parsed.origin, Requests(parsed, secrets)
+        return parsed.origin, Requests(parsed, self._client.request_line("POST", parsed.origin), secrets)
 
     async def _first_secret(self, id: str) -> bytes:
         sealed = self._keyring.seal(id, new_secret())

@@ -9,12 +9,11 @@ from uuid import UUID, uuid4
 
 import psycopg
 
-from pool import Secret
-from pool.redaction import mask
+from pool import Secret, mask
 from relay.admin.messages import Messages
 from relay.admin.session import NotFound, Progress, Row, Session, When, open_session, unreported
 from relay.destinations.http import Url
-from relay.destinations.webhook import Requests
+from relay.destinations.webhook.requests import signing_key
 from relay.endpoints.sealing import Keyring, new_secret
 from relay.errors import RelayError, seconds
 from relay.store.connection import one_line
@@ -216,7 +215,7 @@ def _usable(secret: str | None) -> Secret:
     if secret is None:
         return new_secret()
     try:
-        Requests(Url.parse("https://example.com"), [secret])
+        signing_key(secret)
     except ValueError as error:
         raise RelayError(f"The {error}") from None
     return Secret(secret.strip())

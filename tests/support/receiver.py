@@ -22,6 +22,7 @@ class Request:
     headers: Headers
     body: bytes
     connection: socket.socket
+    method: str
 
 
 class Receiver:
@@ -32,7 +33,7 @@ class Receiver:
         self.requests, self.connections = [], []
         self.awake = threading.Event()
         self.awake.set()
-        self.port, self.tls = 0, None
+        self.port, self.tls, self.tunnel_to = 0, None, None
         if certificates:
             self.tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=certificates.ca)
             self.tls.load_cert_chain(certificates.cert, certificates.key)
@@ -86,10 +87,33 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         receiver = self.server.receiver
         body = self.rfile.read(int(self.headers["content-length"]))
-        request = Request(self.path, self.headers, body, self.connection)
+        request = Request(self.path, self.headers, body, self.connection, self.command)
         receiver.awake.wait()
         receiver.requests.append(request)
         if (answer := receiver.answer(request)) is None:
             self.close_connection = True
         else:
             self.wfile.write(answer)
+
+    do_PUT = do_PATCH = do_DELETE = do_POST
+
+    def do_CONNECT(self):
+        """As a proxy, it joins every tunnel to its `tunnel_to`, whatever name was asked for."""
+        receiver = self.server.receiver
+        request = Request(self.path, self.headers, b"", self.connection, self.command)
+        receiver.requests.append(request)
+        self.close_connection = True
+        answer = receiver.answer(request)
+        for line in answer.splitlines(keepends=True):
+            self.wfile.write(line)
+        if answer.startswith(b"HTTP/1.1 200"):
+            with socket.create_connection((HOST, receiver.tunnel_to.port)) as onward:
+                threading.Thread(target=_pipe, args=(onward, self.connection), daemon=True).start()
+                _pipe(self.connection, onward)
+
+
+def _pipe(source, sink):
+    with suppress(OSError):
+        for data in iter(lambda: source.recv(65536), b""):
+            sink.sendall(data)
+        sink.shutdown(socket.SHUT_WR)

@@ -7,7 +7,10 @@ from collections.abc import Awaitable, Callable
 from functools import cached_property
 from ipaddress import IPv4Address, IPv6Address, ip_address
 
+from aiohappyeyeballs import AddrInfoType, start_connection
+
 from relay.destinations.http.connection import Connection, Dropped, Request
+from relay.destinations.http.proxy import Proxy
 from relay.destinations.http.url import Origin
 from relay.destinations.network import TlsOptions, connecting, describe
 from relay.errors import Unreachable
@@ -15,11 +18,16 @@ from relay.errors import Unreachable
 AddressCheck = Callable[[IPv4Address | IPv6Address], None]
 LookUp = Callable[[str], Awaitable[list[str]]]
 
+FAMILIES = {4: socket.AF_INET, 6: socket.AF_INET6}
+NEXT_ADDRESS_AFTER = 0.25
+"""How long a silent address has to itself, before the next is dialled beside it."""
+
 
 class HttpClient:
     """`check_address` sees every address that a name resolves to before any is dialled, and raises to refuse.
 
     The addresses that it saw are the ones dialled, so a second DNS answer cannot get round it.
+    A `proxy` resolves names itself, so with one nothing is checked.
     An idle connection is closed after one to two `idle_seconds`, before a NAT forgets it in silence.
     """
 
@@ -30,6 +38,7 @@ class HttpClient:
         connect_timeout: float,
         max_idle: int,
         idle_seconds: float = 25.0,
+        proxy: Proxy | None = None,
         check_address: AddressCheck | None = None,
         look_up: LookUp | None = None,
     ) -> None:
@@ -37,13 +46,21 @@ class HttpClient:
         self._connect_timeout = connect_timeout
         self._max_idle = max_idle
         self._idle_seconds = idle_seconds
-        self._check_address = check_address
+        self._proxy = proxy
+        self._check_address = None if proxy else check_address
         self._look_up = look_up or _look_up
         self._idle: dict[Origin, list[Connection]] = {}  # least recently used first, at both levels
         self._idle_count = 0
         self._sweeper: asyncio.TimerHandle | None = None
 
-    async def post(self, origin: Origin, request: Request) -> tuple[int, bytes]:
+    def request_line(self, method: str, origin: Origin) -> tuple[str, str]:
+        """What a request has before its path, and after it up to its other headers."""
+        after = f" HTTP/1.1\r\nhost: {origin.authority}\r\n"
+        if self._proxy and origin.scheme == "http":
+            return f"{method} {origin}", after + self._proxy.login_line
+        return f"{method} ", after
+
+    async def send(self, origin: Origin, request: Request) -> tuple[int, bytes]:
         """Sends a whole request. Returns the status, and the reply's first bytes for `Reply` to parse.
 
         Raises `Unreachable` or `HttpError`. Cancelling the call closes its connection.
@@ -112,38 +129,42 @@ class HttpClient:
                     connection.abort()
 
     async def _connect(self, origin: Origin) -> Connection:
-        async with connecting(str(origin), self._connect_timeout):
-            *others, last = await self._resolve(origin)
-            patience = self._connect_timeout
-            for address in others:
-                patience /= 2  # a silent address leaves time for the next
-                try:
-                    return await asyncio.wait_for(self._dial(origin, address), patience)
-                except ssl.SSLError:
-                    raise
-                except OSError:
-                    continue
-            return await self._dial(origin, last)
+        proxy, secure = self._proxy, origin.scheme == "https"
+        place = f"{origin} through {proxy.origin}" if proxy else str(origin)
+        async with connecting(place, self._connect_timeout):
+            addresses = await self._resolve(proxy.origin if proxy else origin)
+            link = await start_connection(addresses, happy_eyeballs_delay=NEXT_ADDRESS_AFTER)
+            try:
+                if proxy and secure:
+                    await proxy.tunnel(link, origin)
+                _, connection = await asyncio.get_running_loop().create_connection(
+                    Connection,
+                    sock=link,
+                    ssl=self._tls_context if secure else None,
+                    server_hostname=origin.host.rstrip(".") if secure else None,
+                )
+            except BaseException:
+                link.close()
+                raise
+            if not connection.open:
+                raise ConnectionError("the server closed the connection at once")
+            return connection
 
-    async def _resolve(self, origin: Origin) -> list[str]:
-        addresses = list(dict.fromkeys(await self._look_up(origin.host)))
+    async def _resolve(self, origin: Origin) -> list[AddrInfoType]:
+        addresses = [ip_address(text) for text in dict.fromkeys(await self._look_up(origin.host))]
         if self._check_address:
             for address in addresses:
-                self._check_address(ip_address(address))
-        return addresses
-
-    async def _dial(self, origin: Origin, address: str) -> Connection:
-        secure = origin.scheme == "https"
-        _, connection = await asyncio.get_running_loop().create_connection(
-            Connection,
-            address,
-            origin.port,
-            ssl=self._tls_context if secure else None,
-            server_hostname=origin.host.rstrip(".") if secure else None,
-        )
-        if not connection.open:
-            raise ConnectionError("the server closed the connection at once")
-        return connection
+                self._check_address(address)
+        return [
+            (
+                FAMILIES[address.version],
+                socket.SOCK_STREAM,
+                socket.IPPROTO_TCP,
+                "",
+                (str(address), origin.port),
+            )
+            for address in addresses
+        ]
 
     @cached_property
     def _tls_context(self) -> ssl.SSLContext:

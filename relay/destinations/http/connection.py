@@ -1,10 +1,11 @@
 """One HTTP connection, carrying one request at a time."""
 
 import asyncio
-from contextlib import suppress
 from typing import cast
 
-from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
+from httptools import HttpParserError, HttpParserUpgrade
+
+from relay.destinations.http.reply import Reply, lenient_parser
 
 MAX_REPLY_BYTES = 64 * 1024
 
@@ -20,36 +21,13 @@ class Dropped(HttpError):
     """The connection ended before the first byte of a reply. Its `__cause__` may say why."""
 
 
-class Reply:
-    """The headers and body of a reply. Only failures need them, so they are parsed on demand."""
-
-    def __init__(self, received: bytes) -> None:
-        self.status = 0  # until all the headers of a final reply are in
-        self.headers: dict[str, str] = {}
-        self.body = b""
-        self._parser = HttpResponseParser(self)
-        with suppress(HttpParserError, HttpParserUpgrade):
-            self._parser.feed_data(received)
-        del self._parser
-
-    def on_header(self, name: bytes, value: bytes) -> None:
-        self.headers[name.decode("latin-1").lower()] = value.decode("latin-1").strip()
-
-    def on_headers_complete(self) -> None:
-        if not self.status and (status := self._parser.get_status_code()) >= 200:
-            self.status = status
-
-    def on_body(self, body: bytes) -> None:
-        self.body += body
-
-
 class Connection(asyncio.Protocol):
     def __init__(self) -> None:
         self.open = True
         self.used_lately = True
         self.received = b""
         self._loop = asyncio.get_running_loop()
-        self._parser = HttpResponseParser(self)
+        self._parser = lenient_parser(self)
         self._status: asyncio.Future[int] | None = None
 
     def request(self, data: Request) -> asyncio.Future[int]:
@@ -75,7 +53,7 @@ class Connection(asyncio.Protocol):
         try:
             self._parser.feed_data(data)
         except (HttpParserError, HttpParserUpgrade):
-            self._cut_short(HttpError("the reply is not HTTP/1.1"))
+            self._read_loosely()
         if len(self.received) > MAX_REPLY_BYTES:
             self._cut_short(HttpError(f"the reply's headers are over {MAX_REPLY_BYTES} bytes"))
 
@@ -92,9 +70,18 @@ class Connection(asyncio.Protocol):
             self.abort()
 
     def on_message_complete(self) -> None:
-        status = self._parser.get_status_code()
-        waiting = self._status
-        if status < 200 or waiting is None:
+        if (status := self._parser.get_status_code()) >= 200:
+            self._finish(status, self._parser.should_keep_alive())
+
+    def _read_loosely(self) -> None:
+        """llhttp has given up on this connection, so nothing can tell where this reply ends."""
+        if self._status is None or not b"HTTP/".startswith(self.received.lstrip()[:5]):
+            self._cut_short(HttpError("the reply is not HTTP"))
+        elif status := Reply(self.received).status:
+            self._finish(status, keep=False)
+
+    def _finish(self, status: int, keep: bool) -> None:
+        if (waiting := self._status) is None:
             return
         unsent = self._transport.get_write_buffer_size()
         if unsent and status < 300:
@@ -105,7 +92,7 @@ class Connection(asyncio.Protocol):
         self._status = None
         if not waiting.done():
             waiting.set_result(status)
-        if unsent or not self._parser.should_keep_alive():
+        if unsent or not keep:
             self.abort()
 
     def _cut_short(self, error: HttpError) -> None:

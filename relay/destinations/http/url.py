@@ -1,4 +1,4 @@
-"""A URL, split once into where to connect and how each request to it starts."""
+"""A URL, split once into where to connect and what to ask for."""
 
 import re
 from base64 import b64encode
@@ -19,8 +19,12 @@ class Origin(NamedTuple):
     port: int
 
     @property
+    def bracketed_host(self) -> str:
+        return f"[{self.host}]" if ":" in self.host else self.host
+
+    @property
     def authority(self) -> str:
-        host = f"[{self.host}]" if ":" in self.host else self.host
+        host = self.bracketed_host
         return host if self.port == DEFAULT_PORTS[self.scheme] else f"{host}:{self.port}"
 
     def __str__(self) -> str:
@@ -32,14 +36,14 @@ class Url:
     """Only `origin` may be shown: a path or a query is often a credential."""
 
     origin: Origin
-    request_start: str = field(repr=False)
+    target: str = field(repr=False)
     authorization: str | None = field(repr=False)
 
     @classmethod
     def parse(cls, text: str | None) -> Self:
         parts = split_url(text, EXAMPLE)
-        host = (parts.hostname or "").encode("idna").decode()
-        if parts.scheme not in DEFAULT_PORTS or not re.fullmatch(r"[\w.:-]+", host):
+        host = parts.hostname or ""
+        if parts.scheme not in DEFAULT_PORTS or not re.fullmatch(r"[\w.:-]+", host, re.ASCII):
             raise ValueError(f"the address must look like {EXAMPLE}")
         origin = Origin(parts.scheme, host, parts.port or DEFAULT_PORTS[parts.scheme])
         target = quote((parts.path or "/") + (f"?{parts.query}" if parts.query else ""), safe=punctuation)
@@ -47,4 +51,4 @@ class Url:
         if parts.username or parts.password:
             credentials = unquote_to_bytes(f"{parts.username}:{parts.password or ''}")
             authorization = f"Basic {b64encode(credentials).decode()}"
-        return cls(origin, f"POST {target} HTTP/1.1\r\nhost: {origin.authority}\r\n", authorization)
+        return cls(origin, target, authorization)

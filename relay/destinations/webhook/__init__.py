@@ -1,4 +1,4 @@
-"""`http://` and `https://`: one POST for each message, signed as Standard Webhooks says."""
+"""`http://` and `https://`: one request for each message, signed as Standard Webhooks says."""
 
 from relay.destinations.webhook.destination import Webhook, WebhookOptions
 from relay.destinations.webhook.replies import failure

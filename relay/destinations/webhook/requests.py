@@ -7,13 +7,19 @@ from binascii import b2a_base64
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from time import time
+from typing import Literal
 from uuid import NAMESPACE_OID, uuid5
+
+import orjson
 
 from relay.destinations.envelope import envelope
 from relay.destinations.headers import ascii_headers, escaped, folded, is_name, is_value
 from relay.destinations.http import Url
 from relay.destinations.http.connection import Request
+from relay.destinations.template import Template
 from relay.message import Message
+
+Format = Literal["plain", "standard", "cloudevents"]
 
 LARGE_BODY = 64 * 1024
 JSON = "content-type: application/json\r\n"
@@ -28,46 +34,65 @@ _is_reserved = re.compile(rf"{FRAMING}|(webhook|relay|proxy)-.*").fullmatch
 
 
 class Requests:
-    """Writes the requests for one URL. Whatever is the same in all of them is prepared once."""
+    """Writes the requests for one URL. Whatever is the same in all of them is prepared once.
+
+    `line` is from `HttpClient.request_line`. With `target`, each message has a path and query of its own.
+    """
 
     def __init__(
         self,
         url: Url,
+        line: tuple[str, str],
         secrets: Sequence[str] = (),
         headers: Mapping[str, str] | None = None,
         *,
-        cloudevents_source: str | None = None,
+        format: Format = "plain",
+        source: str = "",
+        target: Template | None = None,
     ) -> None:
-        self._signers = [hmac.new(_key(secret), digestmod="sha256") for secret in secrets]
-        self._cloudevents = cloudevents_source is not None
+        self._signers = [hmac.new(signing_key(secret), digestmod="sha256") for secret in secrets]
+        self._format = format
+        self._target = target
         fixed = {"user-agent": "outbox-relay"}
         if url.authorization:
             fixed["authorization"] = url.authorization
-        fixed |= _checked(headers or {})
+        if format == "standard":
+            fixed["content-type"] = "application/json"
+        fixed |= {name.lower(): value.strip() for name, value in (headers or {}).items()}
         self._taken = frozenset(map(folded, fixed))
-        if cloudevents_source is not None:
+        if format == "cloudevents":
             if clash := self._taken & CLOUDEVENTS:
                 raise ValueError(f"headers cannot set {min(clash)}, which the relay writes itself")
-            fixed |= {"ce-specversion": "1.0", "ce-source": escaped(cloudevents_source)}
+            fixed |= {"ce-specversion": "1.0", "ce-source": escaped(source)}
             self._taken |= CLOUDEVENTS
-        self._start = url.request_start + "".join(f"{name}: {value}\r\n" for name, value in fixed.items())
+        self._before = line[0]
+        self._after = line[1] + "".join(f"{name}: {value}\r\n" for name, value in fixed.items())
+        self._start = self._before + url.target + self._after
         self._json, self._bytes = ("", "") if "content-type" in fixed else (JSON, BYTES)
 
     def single(self, message: Message) -> Request:
-        lines = self._bytes if message.binary else self._json
-        if headers := message.headers:
+        return self.with_fields(message, message.key, message.headers)
+
+    def with_fields(self, message: Message, key: str | None, headers: Mapping[str, str]) -> Request:
+        """The request for a message, with this key and these headers in place of its own."""
+        body, lines = message.body, self._bytes if message.binary else self._json
+        if headers:
             lines = self._message_headers(headers, lines)
-        if message.key is not None:
-            lines += f"relay-key: {escaped(message.key)}\r\n"
-        if self._cloudevents:
-            lines += _cloudevent(message)
-        return self._request(message.id_text, lines + _topic_line(message.topic), message.body)
+        if key is not None:
+            lines += f"relay-key: {escaped(key)}\r\n"
+        if self._format == "cloudevents":
+            lines += _cloudevent(message, key)
+        elif self._format == "standard":
+            body = _standard_body(message)
+        start = self._start if self._target is None else self._before + self._target(message) + self._after
+        return self._request(start, message.id_text, lines + _topic_line(message.topic), body)
 
     def batch(self, messages: Sequence[Message]) -> Request:
         batch_id = uuid5(NAMESPACE_OID, "".join([message.id_text for message in messages]))
-        return self._request(str(batch_id), self._json, b"[%b]" % b",".join(map(envelope, messages)))
+        body = b"[%b]" % b",".join(map(envelope, messages))
+        return self._request(self._start, str(batch_id), self._json, body)
 
-    def _request(self, webhook_id: str, lines: str, body: bytes) -> Request:
+    def _request(self, start: str, webhook_id: str, lines: str, body: bytes) -> Request:
         now = str(int(time()))
         if self._signers:
             signed = f"{webhook_id}.{now}.".encode()
@@ -79,7 +104,7 @@ class Requests:
                 lines += f" v1,{b2a_base64(signer.digest(), newline=False).decode()}"
             lines += "\r\n"
         head = (
-            f"{self._start}webhook-id: {webhook_id}\r\nwebhook-timestamp: {now}\r\n"
+            f"{start}webhook-id: {webhook_id}\r\nwebhook-timestamp: {now}\r\n"
             f"{lines}content-length: {len(body)}\r\n\r\n"
         ).encode()
         return head + body if len(body) < LARGE_BODY else (head, body)
@@ -87,8 +112,10 @@ class Requests:
     def _message_headers(self, headers: Mapping[str, str], content_type: str) -> str:
         lines = ""
         for name, value in ascii_headers(headers, self._is_taken).items():
-            if name.lower() == "content-type":
+            if (plain := name.lower()) == "content-type":
                 content_type = ""
+            elif plain.startswith("ce-"):  # a CloudEvents receiver decodes these, whatever they hold
+                value = escaped(headers[name])
             lines += f"{name}: {value}\r\n"
         return content_type + lines
 
@@ -96,7 +123,7 @@ class Requests:
         return name in self._taken or bool(_is_reserved(name))
 
 
-def _key(secret: str) -> bytes:
+def signing_key(secret: str) -> bytes:
     try:
         text = secret.strip().removeprefix("whsec_").rstrip("=")
         if key := b64decode(text + "=" * (-len(text) % 4), validate=True):
@@ -108,7 +135,7 @@ def _key(secret: str) -> bytes:
     )
 
 
-def _checked(headers: Mapping[str, str]) -> dict[str, str]:
+def check_headers(headers: Mapping[str, str]) -> None:
     for name, value in headers.items():
         if not is_name(name):
             raise ValueError(f"headers has {name!r}, which is not a valid name for an HTTP header")
@@ -116,7 +143,6 @@ def _checked(headers: Mapping[str, str]) -> dict[str, str]:
             raise ValueError(f"headers cannot set {name}, which the relay keeps for itself")
         if not is_value(value.strip()):
             raise ValueError(f"headers.{name} must be one line of printable ASCII")
-    return {name.lower(): value.strip() for name, value in headers.items()}
 
 
 @lru_cache(maxsize=1024)
@@ -124,9 +150,16 @@ def _topic_line(topic: str) -> str:
     return f"relay-topic: {escaped(topic)}\r\n"
 
 
-def _cloudevent(message: Message) -> str:
+def _standard_body(message: Message) -> bytes:
+    start = orjson.dumps({"type": message.topic, "timestamp": message.enqueued_at}, option=orjson.OPT_UTC_Z)
+    if message.binary:
+        return b'%b,"data_base64":"%b"}' % (start[:-1], b2a_base64(message.body, newline=False))
+    return b'%b,"data":%b}' % (start[:-1], message.body)
+
+
+def _cloudevent(message: Message, key: str | None) -> str:
     lines = (
         f"ce-id: {message.id_text}\r\nce-type: {escaped(message.topic)}\r\n"
         f"ce-time: {message.enqueued_at.isoformat()}\r\n"
     )
-    return lines + f"ce-partitionkey: {escaped(message.key)}\r\n" if message.key else lines
+    return lines + f"ce-partitionkey: {escaped(key)}\r\n" if key else lines

@@ -31,8 +31,10 @@ def run(work, tls=None, **settings):
 
         async def post(url, body=b""):
             url = Url.parse(url)
-            head = f"{url.request_start}content-length: {len(body)}\r\n\r\n"
-            return await client.post(url.origin, head.encode() + body)
+            start = url.target.join(client.request_line("POST", url.origin))
+            return await client.send(
+                url.origin, f"{start}content-length: {len(body)}\r\n\r\n".encode() + body
+            )
 
         try:
             return await work(post)
@@ -66,6 +68,10 @@ def then_hang_up(data):
         b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n2\r\nok\r\n0\r\n\r\n",
         b"HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 103 Early Hints\r\nlink: x\r\n\r\n" + reply(200),
         b"HTTP/1.1 200\r\ncontent-length: 0\r\n\r\n",
+        reply(200, "set-cookie: id=\x01\x7f"),
+        reply(200, "content-security-policy: one;\r\n\ttwo"),
+        b"HTTP/1.1 200 OK\ncontent-length: 2\n\nok",
+        b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n2 \r\nok\r\n0\r\n\r\n",
     ],
 )
 def test_one_connection_serves_request_after_request(receiver, answer):
@@ -90,6 +96,35 @@ def test_a_connection_that_cannot_be_trusted_again_is_replaced(receiver, answer)
     receiver.answer = answer
     assert statuses(receiver.url, 3) == [200] * 3
     assert len(receiver.requests) == len(receiver.connections) == 3
+
+
+LOOSE_HEADERS = [
+    "content-length: 0",
+    "content-length: 0, 0",
+    "transfer-encoding: chunked",
+    "x-frame-options : DENY",
+    "no colon at all",
+    "x-(name): caf\xe9",
+    ": no name",
+]
+
+
+@pytest.mark.parametrize("line", LOOSE_HEADERS)
+@pytest.mark.parametrize("before", [b"", b"\r\n", b"HTTP/1.1 103 Early Hints\r\n\r\n"])
+def test_a_loosely_written_reply_counts_once_however_it_is_split(receiver, line, before):
+    def answer(request):
+        *start, last = (before + reply(200, line)).splitlines(keepends=True)
+        for piece in start:
+            request.connection.sendall(piece)
+        return last
+
+    receiver.answer = answer
+    assert statuses(receiver.url, 2) == [200, 200] and len(receiver.requests) == 2
+
+
+def test_a_loosely_written_refusal_keeps_its_headers():
+    loose = Reply(reply(429, "Retry-After: 7", "content-length: 4", body=b"wait"))
+    assert (loose.status, loose.headers["retry-after"], loose.body) == (429, "7", b"wait")
 
 
 def test_a_kept_connection_that_the_server_drops_costs_no_attempt(receiver):
@@ -118,7 +153,7 @@ def test_anything_short_of_a_final_reply_is_a_failure(receiver, data):
 def endless(start):
     def answer(request):
         request.connection.sendall(start)
-        while True:
+        for _ in range(1_000_000):
             request.connection.sendall(b"x" * 4096)
 
     return answer
@@ -203,7 +238,8 @@ def test_a_handshake_that_never_ends_is_unreachable():
 def resolving(answer, work):
     async def patched(post):
         async def getaddrinfo(host, port, **_):
-            return [(socket.AF_INET, socket.SOCK_STREAM, 0, "", (address, port)) for address in answer()]
+            addresses = answer() if host == "hooks.test" else [str(ip_address(host))]
+            return [(socket.AF_INET, socket.SOCK_STREAM, 0, "", (address, port)) for address in addresses]
 
         asyncio.get_running_loop().getaddrinfo = getaddrinfo
         return await work(post)
@@ -231,6 +267,18 @@ def test_the_next_address_is_tried_when_one_refuses(receiver):
         deaf.bind(("127.0.0.2", receiver.port))
         work = resolving(lambda: ["127.0.0.2", HOST], lambda post: post(f"http://hooks.test:{receiver.port}"))
         assert run(work)[0] == 200
+
+
+def test_silent_addresses_are_not_waited_out(receiver):
+    """A listener whose queue is full drops each SYN. The connect timeout is beyond the test's own."""
+    silent = ["127.0.0.2", "127.0.0.3"]
+    with ExitStack() as stack:
+        for address in silent:
+            stack.enter_context(socket.create_server((address, receiver.port), backlog=0))
+            stack.enter_context(socket.create_connection((address, receiver.port)))
+        url = f"http://hooks.test:{receiver.port}"
+        work = resolving(lambda: [*silent, HOST], lambda post: asyncio.wait_for(post(url), 30))
+        assert run(work, connect_timeout=1000)[0] == 200
 
 
 def test_the_address_check_runs_before_any_connection(receiver):
@@ -266,4 +314,6 @@ def test_an_idle_connection_is_closed_in_time(receiver):
 
 def test_a_url_names_its_origin_as_dns_and_http_need_it():
     assert Url.parse("https://Bücher.example:443/x").origin == Origin("https", "xn--bcher-kva.example", 443)
-    assert Url.parse("http://[::1]:81").request_start == "POST / HTTP/1.1\r\nhost: [::1]:81\r\n"
+    assert Url.parse("https://u:p@Straße.example:81").origin.host == "xn--strae-oqa.example"
+    assert Url.parse("http://my_service").origin.host == "my_service"
+    assert Url.parse("http://[::1]:81").origin.authority == "[::1]:81"

@@ -8,13 +8,13 @@ from urllib.parse import unquote
 
 import pytest
 import standardwebhooks
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from relay.destinations.http import HttpError, Url
 from relay.destinations.webhook import Requests, Webhook, WebhookOptions
 from relay.destinations.webhook.replies import MAX_RETRY_AFTER, retry_after
-from relay.errors import Pause, Reject, Retry, Unreachable
+from relay.errors import Pause, Reject, Retry, SlowDown, Unreachable
 from relay.options import RouteOptions
 from relay.testing.conformance import attempt, message, using
 from tests.support.brokers import HOST, Certificates, free_port
@@ -92,9 +92,12 @@ def test_a_request_has_one_content_type(receiver, sent, route_headers, expected)
     assert receiver.requests[0].headers.get_all("content-type") == [expected]
 
 
+@settings(derandomize=True, deadline=None)
 @given(st.text(min_size=1), st.text(), st.dictionaries(st.text(), st.text(), max_size=3))
 def test_any_topic_key_and_headers_make_well_formed_lines(topic, key, headers):
-    request = Requests(Url.parse(f"http://{HOST}/")).single(message(b"{}", key, topic, headers=headers))
+    request = Requests(Url.parse(f"http://{HOST}/"), ("POST ", " HTTP/1.1\r\nhost: a\r\n")).single(
+        message(b"{}", key, topic, headers=headers)
+    )
     head, body = request.split(b"\r\n\r\n")
     lines = head.decode("ascii").split("\r\n")[1:]
     fields = dict(line.split(": ", 1) for line in lines)
@@ -104,7 +107,7 @@ def test_any_topic_key_and_headers_make_well_formed_lines(topic, key, headers):
 
 
 def test_cloudevents_binary_mode(receiver):
-    sent = message(b"[1]", "é 1", headers={"ce-id": "forged", "ce-subject": "kept"}, enqueued=1700000000)
+    sent = message(b"[1]", "é 1", headers={"ce-id": "forged", "ce-subject": "50% off"}, enqueued=1700000000)
     send(receiver.url, sent, format="cloudevents", source="/shop")
     [request] = receiver.requests
     attributes = {name[3:]: value for name, value in request.headers.items() if name.startswith("ce-")}
@@ -115,9 +118,34 @@ def test_cloudevents_binary_mode(receiver):
         "id": sent.id_text,
         "type": sent.topic,
         "partitionkey": "%C3%A9%201",
-        "subject": "kept",
+        "subject": "50%25%20off",
     }
     assert request.body == b"[1]"
+
+
+def test_the_standard_format_signs_the_topic_and_time_with_the_payload(receiver):
+    sent = message(b'{"total": 12}', enqueued=1700000000, headers={"content-type": "a/b"})
+    send(receiver.url, sent, format="standard", secret=(SECRET,))
+    send(receiver.url, message(b"\xff", binary=True), format="standard")
+    first, binary = receiver.requests
+    verified = standardwebhooks.Webhook(SECRET).verify(first.body, dict(first.headers))
+    assert verified == {"type": sent.topic, "timestamp": "2023-11-14T22:13:20Z", "data": {"total": 12}}
+    assert first.headers.get_all("content-type") == ["application/json"]
+    assert json.loads(binary.body)["data_base64"] == "/w=="
+
+
+def test_the_method_and_the_fields_of_the_address_are_filled_in_and_escaped(receiver):
+    url = receiver.url + "/t/{topic}/{key}?shop={headers.shop}&a=%7B"
+    sent = message(b"{}", "../é?#", "a b", headers={"shop": "x&y=\r\n"})
+    assert send(url, sent, method="PUT") == [None]
+    [request] = receiver.requests
+    assert (request.method, request.path) == ("PUT", "/t/a%20b/..%2F%C3%A9%3F%23?shop=x%26y%3D%0D%0A&a=%7B")
+
+
+@pytest.mark.parametrize("key", [None, "", ".", ".."])
+def test_a_field_that_would_name_another_resource_is_a_dead_letter(receiver, key):
+    [result] = send(receiver.url + "/orders/{key}", message(b"{}", key), method="DELETE")
+    assert isinstance(result, Reject) and not receiver.requests
 
 
 def test_a_batch_is_one_request_and_a_retry_travels_alone(receiver):
@@ -137,8 +165,8 @@ def test_a_batch_that_is_too_large_rejects_none_of_its_messages(receiver):
 
 @pytest.mark.parametrize(
     ("status", "kind"),
-    [(200, None), (202, None), (299, None), (410, Pause), (413, Reject)]
-    + [(status, HttpError) for status in (304, 400, 401, 404, 429, 500, 503, 599)],
+    [(200, None), (202, None), (299, None), (410, Pause), (413, Reject), (422, Retry), (429, SlowDown)]
+    + [(status, HttpError) for status in (304, 400, 401, 404, 500, 503, 599)],
 )
 def test_what_each_status_means(receiver, status, kind):
     receiver.answer = lambda request: reply(status)
@@ -155,10 +183,11 @@ def test_a_redirect_is_named_and_not_followed(receiver, status):
     assert len(receiver.requests) == 1
 
 
-def test_retry_after_sets_the_delay(receiver):
-    receiver.answer = lambda request: reply(429, "RETRY-AFTER: 120")
+@pytest.mark.parametrize("status", [429, 503])
+def test_retry_after_slows_the_route_down(receiver, status):
+    receiver.answer = lambda request: reply(status, "RETRY-AFTER: 120")
     [result] = send(receiver.url)
-    assert isinstance(result, Retry) and result.after == 120
+    assert isinstance(result, SlowDown) and result.after == 120
 
 
 def test_retry_after_takes_a_date_and_ignores_nonsense():
@@ -212,6 +241,10 @@ def test_a_server_may_ask_for_a_client_certificate(certificates, loop):
         ("http://localhost", {"headers": {"a b": "1"}}, "not a valid name"),
         ("http://localhost", {"headers": {"x": "hush\r\ny: 1"}}, "one line"),
         ("http://localhost", {"format": "cloudevents", "batch_size": 2}, "batch_size must be 1"),
+        ("http://localhost/hush/{topc}", {}, "may use only"),
+        ("http://{key}.localhost/hush", {}, "must look like"),
+        ("http://localhost/{key}", {"batch_size": 2}, "batch_size must be 1"),
+        ("http://localhost", {"proxy": "socks5://a:hush@localhost"}, "proxy must look like"),
         ("http://localhost", {"ca_file": __file__}, "uses TLS"),
         ("https://localhost", {"ca_file": __file__}, "PEM"),
         ("https://localhost", {"cert_file": "absent.pem"}, "No such file"),
