@@ -23,7 +23,7 @@ import pool
 import relay
 from pool import redaction
 from pool.health import HealthServer
-from relay import payloads, timing
+from relay import payloads
 from relay.cli import send
 from relay.destinations import headers, network
 from relay.destinations.http import HttpError, Origin, Url
@@ -32,6 +32,7 @@ from relay.destinations.template import template
 from relay.destinations.webhook import replies, requests
 from relay.errors import InvalidMessage, Reject, RelayError
 from relay.options import RouteOptions, moment_or_age, per_second
+from relay.schedules import timing
 from relay.sources import rows, table
 from relay.store import connection
 from tests.support.brokers import need_module
@@ -171,7 +172,7 @@ PARSERS = {
     ),
     "column template": (table._parts, ValueError, [], TEMPLATE),
     "broker template": (broker_template, (ValueError, Reject), [], TEMPLATE),
-    "signing secret": (requests._key, ValueError, ["whsec_"], ["AAAA", "=", "+"]),
+    "signing secret": (requests.signing_key, ValueError, ["whsec_"], ["AAAA", "=", "+"]),
     "header": (lambda text: headers.ascii_headers({text: text}, bool), (), [], ["relay-", ":", "\r"]),
     "Retry-After": (retry_after, (), ["Wed, 21 Oct "], DATE),
     "HTTP reply": (
