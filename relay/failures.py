@@ -29,6 +29,8 @@ class Verdict:
     error: str | None = None
     ended: Literal["cancelled", "expired"] | None = None
     """The message is dropped from the route, without a dead letter."""
+    rest: float = 0.0
+    """How long the whole route is to wait."""
 
 
 def backoff(failures: int, first: float, most: float, chance: float) -> float:

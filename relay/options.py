@@ -1,11 +1,13 @@
 """The relay's settings. `docs/routes.md` describes each."""
 
+import pkgutil
 import re
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Literal
 
 from pool import Duration, Secret, Size, parse_duration
+from relay.address import Address
 from relay.errors import RelayError
 
 MAX_CONCURRENCY = 10_000
@@ -41,6 +43,20 @@ def moment_or_age(text: str) -> datetime | float:
         return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
 
 
+def _exception_class(setting: str, given: object) -> object:
+    found = given
+    if isinstance(given, str):
+        try:
+            found = pkgutil.resolve_name(given if {".", ":"} & {*given} else f"builtins.{given}")
+        except (ValueError, ImportError, AttributeError):
+            found = None
+    _require(
+        isinstance(found, type) and issubclass(found, BaseException),
+        f'{setting} must list exception classes, such as "KeyError" or "shop.errors.Declined", not {given!r}',
+    )
+    return found
+
+
 @dataclass(frozen=True)
 class RelayOptions:
     app: str | None = None
@@ -54,6 +70,7 @@ class RelayOptions:
     transactions: int = 4
     notify: bool = True
     until_empty: bool = False
+    database_password_from: str | None = None
 
     def __post_init__(self) -> None:
         _require(0 < len(self.schema.encode()) <= 63, "schema must be 1 to 63 bytes long")
@@ -69,7 +86,7 @@ class RelayOptions:
             raise RelayError(
                 "No database is set. Set DATABASE_URL to postgresql://user:password@host/database"
             )
-        return self.database_url
+        return Address(self.database_url, self.database_password_from)
 
 
 @dataclass(frozen=True)
@@ -79,7 +96,6 @@ class RouteOptions:
     topics: tuple[str, ...] = ("*",)
     to: Secret | None = None
     timeout: Duration = 30.0
-    soft_timeout: Duration | None = None
     concurrency: int = 64
     max_attempts: int = 35
     backoff: Duration = 1.0
@@ -89,6 +105,12 @@ class RouteOptions:
     start_from: str | None = None
     rate_limit: str | None = None
     max_in_flight: int | None = None
+    formerly: tuple[str, ...] = ()
+    soft_timeout: Duration | None = None
+    tenant_max_in_flight: int | None = None
+    retry_on: tuple[object, ...] = ()
+    reject_on: tuple[object, ...] = ()
+    """Exception classes. Settings name them, and they are classes here."""
 
     def __post_init__(self) -> None:
         _require(bool(self.topics) and all(self.topics), 'topics needs a pattern, such as "order.*"')
@@ -105,9 +127,15 @@ class RouteOptions:
         _require(0 < self.stop_after <= self.timeout, "soft_timeout must be more than 0, and at most timeout")
         _require(0 < self.concurrency <= MAX_CONCURRENCY, f"concurrency must be 1 to {MAX_CONCURRENCY}")
         _require(self.max_attempts > 0, "max_attempts must be at least 1")
+        for name in ("max_in_flight", "tenant_max_in_flight"):
+            most = getattr(self, name)
+            _require(most is None or 0 < most < 2**31, f"{name} must be 1 to 2,147,483,647")
+        for name in ("retry_on", "reject_on"):
+            object.__setattr__(
+                self, name, tuple(_exception_class(name, each) for each in getattr(self, name))
+            )
         _require(
-            self.max_in_flight is None or 0 < self.max_in_flight < 2**31,
-            "max_in_flight must be 1 to 2,147,483,647",
+            not {*self.retry_on} & {*self.reject_on}, "retry_on and reject_on must not name the same class"
         )
         if self.rate_limit is not None:
             per_second(self.rate_limit)

@@ -68,148 +68,150 @@ class ClaimedRuns:
         self.lock = threading.RLock()
         """For its users to hold, wherever a handler's thread could be one of them."""
         self.ready: deque[ClaimedRun] = deque()
-        """Holds whose next message may start."""
+        """Runs whose next message may start."""
         self.flying: dict[Message, ClaimedRun] = {}
-        self.holds: dict[ClaimedRun, None] = {}
+        self.runs: dict[ClaimedRun, None] = {}
         """A set, in the order of claiming."""
         self.closed: list[ClaimedRun] = []
-        """Holds with nothing left to start or to wait for."""
+        """Runs with nothing left to start or to wait for."""
         self.acknowledged = 0
         self.failed = 0
         self.dead = 0
 
-    def add(self, holds: list[ClaimedRun]) -> None:
-        self.holds.update(dict.fromkeys(holds))
-        for hold in holds:
-            (self.ready if hold.todo else self.closed).append(hold)
+    @property
+    def holds(self) -> dict[ClaimedRun, None]:
+        return self.runs
+
+    def add(self, runs: list[ClaimedRun]) -> None:
+        self.runs.update(dict.fromkeys(runs))
+        for run in runs:
+            (self.ready if run.todo else self.closed).append(run)
 
     def take(self) -> Message:
         """Starts the next message. `ready` must not be empty."""
-        hold = self.ready[0]
-        message = hold.todo.pop()
-        if hold.lane < 0:
+        run = self.ready[0]
+        message = run.todo.pop()
+        if run.lane < 0:
             self.ready.popleft()
         else:
-            hold.through = message.seq
-            hold.done += 1
-            if not hold.todo:
+            run.through = message.seq
+            run.done += 1
+            if not run.todo:
                 self.ready.popleft()
-        hold.flying += 1
-        self.flying[message] = hold
+        run.flying += 1
+        self.flying[message] = run
         return message
 
     def take_batch(self, most: int, *, several_of_a_key: bool) -> list[Message]:
         batch: list[Message] = []
         while self.ready and len(batch) < most:
-            hold = self.ready[0]
+            run = self.ready[0]
             batch.append(self.take())
-            while several_of_a_key and hold.lane < 0 and hold.todo and len(batch) < most:
-                self.ready.appendleft(hold)
+            while several_of_a_key and run.lane < 0 and run.todo and len(batch) < most:
+                self.ready.appendleft(run)
                 batch.append(self.take())
         return batch
 
     def acknowledge(self, message: Message) -> None:
         """A key's messages from one batch must be acknowledged, or failed, in their order."""
-        hold = self.flying.pop(message)
-        hold.flying -= 1
+        if (run := self.flying.pop(message, None)) is None:
+            return  # it was given up on
+        run.flying -= 1
         self.acknowledged += 1
-        if hold.lane < 0 and not hold.outcomes:
-            hold.through = message.seq
-            hold.done += 1
-            if hold.todo and not hold.flying:
-                self.ready.appendleft(hold)  # finishing a key frees it sooner than taking turns would
-        if not hold.todo and not hold.flying:
-            self.closed.append(hold)
+        if run.lane < 0 and not run.outcomes:
+            run.through = message.seq
+            run.done += 1
+            if run.todo and not run.flying:
+                self.ready.appendleft(run)  # finishing a key frees it sooner than taking turns would
+        if not run.todo and not run.flying:
+            self.closed.append(run)
 
-    def fail(self, message: Message, verdict: Verdict) -> None:
-        hold = self.flying.pop(message)
-        hold.flying -= 1
+    def fail(self, message: Message, verdict: Verdict) -> Outcome | None:
+        """Returns what will be recorded, for the caller to add details to."""
+        outcome = None
+        run = self.flying.pop(message)
+        run.flying -= 1
         self.failed += 1
-        if hold.lane >= 0 or not hold.outcomes:  # only a key's first failure counts
+        if run.lane >= 0 or not run.outcomes:  # only a key's first failure counts
             self.dead += verdict.dead
-            outcome = _outcome(message, hold)
+            outcome = _outcome(message, run)
             outcome.delay, outcome.dead, outcome.error = verdict.delay, verdict.dead, verdict.error
             outcome.ended = verdict.ended
             if verdict.charged:
                 outcome.attempts += 1
                 outcome.suspicion = 0  # it has run to an end without killing anyone
-            hold.outcomes += (outcome,)
-        if hold.lane < 0:
-            hold.todo.clear()
-        if not hold.todo and not hold.flying:
-            self.closed.append(hold)
+            run.outcomes += (outcome,)
+        if run.lane < 0:
+            run.todo.clear()
+        if not run.todo and not run.flying:
+            self.closed.append(run)
+        return outcome
 
     def hand_back(self, claimed_before: float = float("inf")) -> None:
         """Gives up the messages that have not started, for whichever worker can start them."""
-        stale = [hold for hold in self.holds if hold.todo and hold.claimed_at < claimed_before]
-        for hold in stale:
-            hold.todo.clear()
-            if not hold.flying:
-                self.closed.append(hold)
+        stale = [run for run in self.runs if run.todo and run.claimed_at < claimed_before]
+        for run in stale:
+            run.todo.clear()
+            if not run.flying:
+                self.closed.append(run)
         if stale:
-            self.ready = deque(hold for hold in self.ready if hold.todo)
+            self.ready = deque(run for run in self.ready if run.todo)
 
     def forget(self) -> None:
         """The database has freed these runs. What is in flight goes on, and its results are dropped."""
         self.hand_back()
-        self.holds.clear()
+        self.runs.clear()
 
     def report(self, settlement: Settlement, *, progress: bool) -> None:
-        """Adds the closed holds to `settlement`, and with `progress` what the open ones have done."""
-        for hold in self.closed:
-            if hold in self.holds:
-                del self.holds[hold]
-                self._report(settlement, hold, 0)
+        """Adds the closed runs to `settlement`, and with `progress` what the open ones have done."""
+        for run in self.closed:
+            if run in self.runs:
+                del self.runs[run]
+                self._report(settlement, run, 0)
         self.closed = []
         if not progress:
             return
         running: dict[ClaimedRun, list[Message]] = {}
-        for message, hold in self.flying.items():
-            running.setdefault(hold, []).append(message)
-        for hold in [hold for hold in self.holds if hold.done]:
-            if hold.lane < 0:
-                self._report(settlement, hold, len(hold.todo) + hold.flying)
-            elif not (
-                hold.done == 1 and hold.through == hold.lane and hold.flying
-            ):  # else it is alone already
-                self._split(settlement, hold, running.get(hold, []))
+        for message, run in self.flying.items():
+            running.setdefault(run, []).append(message)
+        for run in [run for run in self.runs if run.done]:
+            if run.lane < 0:
+                self._report(settlement, run, len(run.todo) + run.flying)
+            elif not (run.done == 1 and run.through == run.lane and run.flying):  # else it is alone already
+                self._split(settlement, run, running.get(run, []))
 
-    def _split(self, settlement: Settlement, hold: ClaimedRun, running: list[Message]) -> None:
+    def _split(self, settlement: Settlement, run: ClaimedRun, running: list[Message]) -> None:
         """Each running message of a range becomes a run of its own, so that it holds back no other."""
         for message in running:
-            outcome = _outcome(message, hold)
+            outcome = _outcome(message, run)
             outcome.running = True
-            hold.outcomes += (outcome,)
-            single = ClaimedRun(message.seq, settlement.token, [], hold.crashes, hold.suspicion)
+            run.outcomes += (outcome,)
+            single = ClaimedRun(message.seq, settlement.token, [], run.crashes, run.suspicion)
             single.through, single.done, single.flying = message.seq, 1, 1
             self.flying[message] = single
-            self.holds[single] = None
-        hold.flying = 0
-        if not hold.todo:
-            del self.holds[hold]
-        self._report(settlement, hold, len(hold.todo))
+            self.runs[single] = None
+        run.flying = 0
+        if not run.todo:
+            del self.runs[run]
+        self._report(settlement, run, len(run.todo))
 
-    def _report(self, settlement: Settlement, hold: ClaimedRun, kept: int) -> None:
-        settlement.runs.append((self.route, hold.lane, hold.token, hold.through, hold.done, kept))
-        for outcome in hold.outcomes:
+    def _report(self, settlement: Settlement, run: ClaimedRun, kept: int) -> None:
+        settlement.runs.append((self.route, run.lane, run.token, run.through, run.done, kept))
+        for outcome in run.outcomes:
             outcome.nth = len(settlement.runs)
             settlement.outcomes.append(outcome)
-        hold.token, hold.done, hold.outcomes = settlement.token, 0, ()
-
-    def all_recorded(self) -> bool:
-        """Whether only the messages in flight are left to report."""
-        return not any(hold.done > (hold.lane >= 0) or not hold.flying for hold in self.holds)
+        run.token, run.done, run.outcomes = settlement.token, 0, ()
 
     def startable(self) -> int:
         """Messages that wait only for a free slot."""
-        return sum([len(hold.todo) for hold in self.ready])
+        return sum([len(run.todo) for run in self.ready])
 
     def bytes_held(self) -> int:
-        waiting = sum([len(hold.todo) * hold.weight for hold in self.holds])
+        waiting = sum([len(run.todo) * run.weight for run in self.runs])
         return waiting + sum([len(message.body) for message in self.flying])
 
 
-def _outcome(message: Message, hold: ClaimedRun) -> Outcome:
+def _outcome(message: Message, run: ClaimedRun) -> Outcome:
     # Only a run's first message can have a past, and each crash was also an attempt.
     attempts = message.attempt - 1
-    return Outcome(message.seq, attempts, hold.crashes if attempts else 0, hold.suspicion)
+    return Outcome(message.seq, attempts, run.crashes if attempts else 0, run.suspicion)

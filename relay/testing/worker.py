@@ -1,4 +1,4 @@
-"""A worker made of the real statements, ledgers and verdicts, which makes one attempt at a time."""
+"""A worker made of the real statements, claimed runs and verdicts, which makes one attempt at a time."""
 
 import secrets
 import time
@@ -8,13 +8,14 @@ from dataclasses import dataclass, replace
 from pool import Stopping
 from relay.app import App
 from relay.destination import Destination
-from relay.errors import RelayError, Unreachable
+from relay.errors import RelayError, SlowDown, Unreachable
 from relay.message import Message
 from relay.routing.routes import Route, definitions
 from relay.store.claims import Ask, Claims
 from relay.store.database import Database
 from relay.testing.calling import Caller, new_caller
 from relay.worker.pace import Window
+from relay.worker.reporter import tell_news
 from relay.worker.route_work import RouteWork
 
 CLAIM = 1000
@@ -28,19 +29,19 @@ class Attempt:
     error: BaseException | None = None
 
 
-class _WatchedFeed(RouteWork):
+class _WatchedWork(RouteWork):
     def __init__(self, route: Route) -> None:
-        super().__init__(route.name, route.options, 1, Window(1, 1, 0.0), Stopping())
+        super().__init__(route.name, route.options, 1, Window(1, 1, 0.0), Stopping(), fails_as_a_whole=False)
         self.route = route
         self.errors: dict[Message, BaseException] = {}
 
-    def fail(self, message: Message, error: BaseException) -> None:
+    def fail(self, message: Message, error: BaseException, seconds: float | None = None) -> None:
         self.errors[message] = error
-        super().fail(message, error)
+        super().fail(message, error, seconds)
 
     @property
-    def is_unreachable(self) -> bool:
-        return any(isinstance(error, Unreachable) for error in self.errors.values())
+    def is_held(self) -> bool:
+        return any(isinstance(error, Unreachable | SlowDown) for error in self.errors.values())
 
 
 class SerialWorker:
@@ -52,15 +53,15 @@ class SerialWorker:
         # A rate limit goes by the real clock, and would leave messages that are due.
         routes = [replace(route, options=replace(route.options, rate_limit=None)) for route in app.routes]
         self._claims = Claims(self._database, f"test-{secrets.token_hex(4)}", definitions(routes), 3600)
-        self._feeds = [_WatchedFeed(route) for route in app.routes]
+        self._works = [_WatchedWork(route) for route in app.routes]
         self._attempts: list[Attempt] = []
 
     async def run(self) -> list[Attempt]:
         await self._database.connect()
         try:
-            await self._claims.join([feed.ledger for feed in self._feeds])
-            for feed in self._feeds:
-                feed.ledger.route = self._claims.route_ids[feed.name]
+            await self._claims.join([work.claimed for work in self._works])
+            for work in self._works:
+                work.claimed.route = self._claims.route_ids[work.name]
             async with new_caller(self._app) as caller:
                 for _ in range(MOST_ROUNDS):
                     if not await self._round(caller):
@@ -73,27 +74,27 @@ class SerialWorker:
 
     async def _round(self, caller: Caller) -> bool:
         [began] = await self._database.one("testing_now")
-        feeds = [feed for feed in self._feeds if not feed.is_unreachable]
-        asks = [Ask(feed.ledger.route, CLAIM, 1) for feed in feeds]
+        works = [work for work in self._works if not work.is_held]
+        asks = [Ask(work.claimed.route, CLAIM, 1) for work in works]
         got = await self._claims.exchange(asks, CLAIM, self._app.relay_options.dedupe_window)
-        for feed in feeds:
-            if holds := got.holds.get(feed.ledger.route):
-                feed.receive(holds, time.monotonic())
-                await self._deliver(feed, caller)
-        await self._claims.settle([feed.ledger for feed in feeds], progress=True)
+        for work in works:
+            if runs := got.holds.get(work.claimed.route):
+                work.receive(runs, time.monotonic())
+                await self._deliver(work, caller)
+        await self._claims.settle([work.claimed for work in works], progress=True)
         await self._database.all("testing_park_retries", began)
         return bool(got.holds or got.taken or got.more)
 
-    async def _deliver(self, feed: _WatchedFeed, caller: Caller) -> None:
-        call = caller.calls[feed.name]
-        is_called = feed.name in self._send or not isinstance(feed.route.target, Destination)
-        while feed.ledger.ready:
-            batch = feed.ledger.take_batch(call.batch or 1, several_of_a_key=call.keeps_order)
-            feed.finish_batch(batch, await caller.call(feed.route, batch) if is_called else None)
-            self._attempts += [Attempt(feed.name, message, feed.errors.get(message)) for message in batch]
-        if trouble := feed.trouble:
-            news = trouble.error, trouble.unreachable, trouble.pause
-            await self._database.all("report_route", feed.ledger.route, *news)
+    async def _deliver(self, work: _WatchedWork, caller: Caller) -> None:
+        call = caller.calls[work.name]
+        is_called = work.name in self._send or not isinstance(work.route.target, Destination)
+        while work.claimed.ready:
+            batch = work.claimed.take_batch(call.batch or 1, several_of_a_key=call.keeps_order)
+            work.finish_batch(batch, await caller.call(work.route, batch) if is_called else None)
+            self._attempts += [Attempt(work.name, message, work.errors.get(message)) for message in batch]
+        if work.news:  # a rest would go by the real clock, and outlast the test
+            work.news = replace(work.news, slow_until=0.0)
+            await tell_news(self._database, work)
 
     async def _leave(self) -> None:
         try:

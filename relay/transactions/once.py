@@ -15,15 +15,14 @@ from psycopg.pq import TransactionStatus
 from psycopg.sql import Literal
 
 from pool import Scopes
-from relay.errors import RelayError, Unreachable
+from relay.errors import Interrupted, RelayError, Unreachable
 from relay.message import Message
 from relay.options import RelayOptions
 from relay.store.connection import one_line, parameters
 from relay.store.sql_files import statement
 from relay.transactions.connection_pool import ConnectionPool
 from relay.transactions.connections import AsyncTransaction, Transaction
-from relay.worker.runners import GRACE
-from relay.worker.verdict import Interrupted
+from relay.worker.verdict import GRACE
 
 Lent = Transaction | AsyncTransaction
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pool import StartError
 from relay.options import RelayOptions
 from relay.routing.features import Setup
-from relay.routing.handlers import Handler
+from relay.routing.handlers import Handler, Layer
 from relay.routing.routes import Route, Routing
 from relay.store.database import Database
 from relay.transactions.connection_pool import ConnectionPool
@@ -63,7 +63,9 @@ def _transactional(route: Route, handler: Handler, needs: Collection[object], op
     # More would only queue for a connection, with their timeouts running.
     concurrency = min(route.options.concurrency, options.transactions)
     return replace(
-        route, options=replace(route.options, concurrency=concurrency), target=replace(handler, once=once)
+        route,
+        options=replace(route.options, concurrency=concurrency),
+        target=handler.wrapped(Layer.TRANSACTION, once),
     )
 
 

@@ -5,9 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pool import Scopes
+from pool import Scopes, is_async
 from relay.destination import Destination
 from relay.routing.routes import Route, Routing
+from relay.worker.soft_timeout import with_soft_timeout
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,9 @@ def _traced(call: Call, route: Route) -> Call:
 def _bare_call(route: Route, routing: Routing, scopes: Scopes) -> Call:
     target = route.target
     if not isinstance(target, Destination):
-        return Call(target.bind(scopes, routing.around), target.batch, on_threads=not target.is_async)
+        handler = replace(target, function=with_soft_timeout(target.function, route.options))
+        bound = handler.bind(scopes, routing.around)
+        return Call(bound, target.batch, on_threads=not is_async(bound))
     if target.batch_size > 1:
         return Call(target.send_batch, target.batch_size, target.keeps_order)
     return Call(target.send)

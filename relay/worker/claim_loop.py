@@ -6,41 +6,50 @@ import math
 from time import monotonic
 
 from relay.options import RelayOptions
+from relay.store.claimed_runs import ClaimedRun
 from relay.store.claims import Ask, Claims
-from relay.store.connection import Unavailable
+from relay.store.connection import Refused, Unavailable
 from relay.store.outage import Outage
-from relay.worker import pace
+from relay.worker import planning
+from relay.worker.context import WorkerContext
+from relay.worker.intake import Intake
+from relay.worker.planning import Plan
 from relay.worker.reporter import Reporter
-from relay.worker.runners import Runners, WorkerContext
+from relay.worker.runners import Runners
+from relay.worker.settling import BeforeSettle
 
 log = logging.getLogger("relay")
 
 RECORD_EVERY = 0.05
 STALE_AFTER = 0.25
 """A message that has not started by then is handed back, for a worker that can start it."""
-INTAKE_EVERY_WHEN_FULL = 0.1
-"""How often a worker that could start nothing new looks at an outbox that was empty."""
-SPARE_LINGERS = 2.0
+SPARE_IDLES_FOR = 2.0
 
 
 class ClaimLoop:
     def __init__(
-        self, claims: Claims, shift: WorkerContext, options: RelayOptions, heartbeat_timeout: float
+        self,
+        claims: Claims,
+        context: WorkerContext,
+        options: RelayOptions,
+        heartbeat_timeout: float,
+        before_settle: BeforeSettle | None = None,
     ) -> None:
         self.claims = claims
         self.routes: list[Runners] = []
         self.drained = asyncio.Event()
-        self._shift = shift
+        self._context = context
+        self._retiring = context.worker.retiring
         self._options = options
         self._heartbeat_timeout = heartbeat_timeout
+        self._before_settle = before_settle
         self._loop = asyncio.get_running_loop()
         self._nudged = asyncio.Event()
-        self._outbox_may_have_work = True
-        self._intake_size = pace.MOST_AN_INTAKE_BESIDE_WORK
-        self._intake_was_busy = False
-        self._horizon = pace.SHORTEST_HORIZON
-        self._reporter = Reporter(claims, shift.worker)
-        self._recorded_at = self._settled_at = self._outbox_can_wait_until = 0.0
+        self._intake = Intake(context.problems, options.database_timeout)
+        self._horizon = planning.SHORTEST_HORIZON
+        self._reporter = Reporter(claims.database)
+        self._by_id: dict[int, Runners] = {}
+        self._recorded_at = self._settled_at = 0.0
         self._worked_at = monotonic()
         self._retry_at = math.inf
 
@@ -49,26 +58,35 @@ class ClaimLoop:
 
     def wake(self) -> None:
         """The parent has seen something due."""
-        self._outbox_may_have_work = True
+        self._intake.may_have_work = True
         self._expect_work()
         self._nudged.set()
 
-    def begin_drain(self) -> None:
+    def hand_back(self) -> None:
+        """The worker is retiring. What has started goes on, for as long as its timeout allows."""
         for runners in self.routes:
-            with runners.feed.lock:
-                runners.feed.ledger.hand_back()
+            with runners.work.lock:
+                runners.work.claimed.hand_back()
+        self._loop.call_soon_threadsafe(self.nudge)
+
+    def begin_drain(self) -> None:
         self._settled_at = monotonic()
         self._loop.call_soon_threadsafe(self._watch_drain)
 
     def _watch_drain(self) -> None:
-        """Runs beside the pump, which may be waiting for a database that holds nothing of ours."""
+        """Runs beside the loop, which may be waiting for a database that holds nothing of ours."""
         self.nudge()
+        if not any(runners.has_healthy_work() for runners in self.routes):
+            for runners in self.routes:  # they end with the process, which has nothing else to wait for
+                for runner in runners.overdue():
+                    runners.give_up(runner)
+        holding = any(runners.work.claimed.runs or runners.work.claimed.flying for runners in self.routes)
         # News is worth a short wait, but not a dead link's whole deadline.
         reporting = self._reporter.has_news(self.routes) and monotonic() < self._settled_at + 0.5
-        if self.claims.unsent is None and not reporting and all(map(_is_drained, self.routes)):
-            self.drained.set()
-        else:
+        if holding or reporting or self.claims.unsent:
             self._loop.call_later(0.01, self._watch_drain)
+        else:
+            self.drained.set()
 
     async def run(self) -> None:
         outage = Outage()
@@ -77,32 +95,37 @@ class ClaimLoop:
                 if not self.claims.database.connected:
                     self.claims.joined = False
                     await self.claims.database.connect()
-                await self._step()
-                outage.end()
+                has_claimed = await self._step()
             except Unavailable as error:
                 await outage.wait(error)
+                self.wake()  # what the failed call was to ask for is still wanted
+                continue
+            outage.end()
+            # After a claim, the first of its messages starts before more are asked for.
+            await (asyncio.sleep(0) if has_claimed else self._rest())
 
-    async def _step(self) -> None:
+    async def _step(self) -> bool:
         self._nudged.clear()
         if monotonic() >= self._retry_at:
             self._retry_at = math.inf
             self._expect_work()
+        # News first, so that a route is held on every host before its messages are handed back.
+        await self._reporter.report(self.routes, at_once=self._retiring.is_set())
         await self._settle()
-        await self._reporter.report(self.routes, at_once=self._shift.stopping.is_set())
-        if not self._shift.stopping.is_set():
-            if not self.claims.joined or monotonic() >= self._shift.lease():
-                await self._join()
-            if await (self._claim_suspects() if self._shift.worker.spare else self._claim()):
-                await asyncio.sleep(0)  # the first of them starts before more are asked for
-                return
-        await self._rest()
+        await self._context.problems.write(self.claims.database)
+        if self._retiring.is_set():
+            return False
+        if not self.claims.joined or monotonic() >= self._context.lease():
+            await self._join()
+        return await (self._claim_suspects() if self._context.worker.spare else self._claim())
 
     async def _join(self) -> None:
         began = monotonic()
-        evicted = await self.claims.join([runners.feed.ledger for runners in self.routes])
-        self._shift.own_lease = began + self._heartbeat_timeout
-        for runners in self.routes:
-            runners.serve(self.claims.route_ids[runners.feed.name])
+        evicted = await self.claims.join([runners.work.claimed for runners in self.routes])
+        self._context.own_lease = began + self._heartbeat_timeout
+        self._by_id = {self.claims.route_ids[runners.work.name]: runners for runners in self.routes}
+        for route_id, runners in self._by_id.items():
+            runners.serve(route_id)
         if evicted:
             log.warning(
                 "This worker was taken for dead, and has rejoined", extra={"event": "worker.rejoined"}
@@ -112,127 +135,122 @@ class ClaimLoop:
     async def _settle(self) -> None:
         now = monotonic()
         progress = now - self._recorded_at >= RECORD_EVERY
-        busy = [runners for runners in self.routes if runners.feed.ledger.holds or runners.feed.ledger.closed]
+        busy = [r for r in self.routes if r.work.claimed.runs or r.work.claimed.closed]
         if self.claims.unsent is None and all(not progress and self._has_plenty(r, now) for r in busy):
             return
         for runners in busy:
             runners.measure()
-            if progress:
-                self._recorded_at = now
-                with runners.feed.lock:
-                    runners.feed.ledger.hand_back(now - max(STALE_AFTER, 3 * self._horizon))
-        if delays := await self.claims.settle([runners.feed.ledger for runners in busy], progress=progress):
+            with runners.work.lock:
+                runners.work.notice_successes()
+                if progress:
+                    self._recorded_at = now
+                    runners.work.claimed.hand_back(now - max(STALE_AFTER, 3 * self._horizon))
+        claimed = [runners.work.claimed for runners in busy]
+        if self._before_settle:
+            await self._before_settle(self.claims.database)
+        if delays := await self.claims.settle(claimed, progress=progress):
             self._expect_work()
             self._retry_at = min(self._retry_at, monotonic() + min(filter(None, delays), default=math.inf))
         self._settled_at = monotonic()
 
     def _has_plenty(self, runners: Runners, now: float) -> bool:
         """Then what it has finished can wait, and share a settle with the rest."""
-        feed = runners.feed
-        return bool(feed.ledger.ready) and not feed.wanted(now, self._horizon, regardless=True)
+        return bool(runners.work.claimed.ready) and not planning.wanted(
+            runners.work.state(now), self._horizon
+        )
 
     async def _claim(self) -> bool:
-        now = monotonic()
-        holding = any(runners.feed.ledger.holds for runners in self.routes)
-        # With nothing else to do, a worker lines up behind the intake that is under way.
-        patient = self._intake_was_busy and not holding and not any(r.feed.may_have_work for r in self.routes)
-        intake = self._outbox_may_have_work or patient
-        can_wait = holding and now < self._outbox_can_wait_until
-        if intake and not can_wait:
-            self._expect_work()
-        asks = {}
-        for runners in self.routes:
-            if wanted := runners.feed.wanted(now, self._horizon):
-                asks[runners] = Ask(runners.feed.ledger.route, wanted, runners.feed.spread())
-        if can_wait and all(runners.feed.ledger.ready for runners in asks):
-            intake = False
-        if not asks and not intake:
-            return False
-        self._outbox_may_have_work &= not intake
-        most = pace.MOST_AN_INTAKE_BESIDE_WORK if holding else pace.MOST_AN_INTAKE
-        await self._exchange(asks, min(self._intake_size, most) if intake else 0, patient=patient)
-        return True
+        now, works = monotonic(), [runners.work for runners in self.routes]
+        if sum([work.bytes_held for work in works]) >= planning.MOST_BYTES_HELD:
+            for work in works:
+                work.weigh()
+        if not (self._intake.may_have_work or self._intake.was_busy):  # then idle routes do not matter
+            works = [work for work in works if work.may_have_work or work.claimed.runs]
+        plan = planning.next_claim(
+            [work.state(now) for work in works], self._intake.state(now), self._horizon
+        )
+        if plan:
+            await self._exchange(plan)
+        return plan is not None
 
     async def _claim_suspects(self) -> bool:
-        """Messages that were in flight when workers died, in ever smaller company."""
+        """Messages that were in flight when workers died, fewer at a time after each death."""
         began = monotonic()
-        holds = [hold for runners in self.routes for hold in runners.feed.ledger.holds]
-        in_hand = sum(len(hold.todo) + hold.flying for hold in holds)
-        ready = {r.feed.ledger.route: r for r in self.routes if r.feed.wanted(began, 0, regardless=True)}
-        if found := await self.claims.next_suspects(list(ready)):
+        runs = [run for runners in self.routes for run in runners.work.claimed.runs]
+        in_hand = sum(len(run.todo) + run.flying for run in runs)
+        ready = [route for route, r in self._by_id.items() if planning.wanted(r.work.state(began), 0)]
+        if found := await self.claims.next_suspects(ready):
             route, suspicion = found
-            room = pace.suspects_at_once(max([suspicion, *(hold.suspicion for hold in holds)])) - in_hand
+            room = planning.suspects_at_once(max([suspicion, *(run.suspicion for run in runs)])) - in_hand
             if room > 0:
-                wanted = min(room, ready[route].feed.slots)
-                await self._exchange({ready[route]: Ask(route, wanted, wanted)}, 0, suspicion)
+                wanted = min(room, self._by_id[route].work.slots)
+                await self._exchange(Plan([Ask(route, wanted, wanted)]), suspicion)
                 if self._worked_at >= began:  # else the route's limit allows none yet
                     return True
-        if holds or found:
+        if runs or found:
             self._worked_at = monotonic()
-        elif monotonic() - self._worked_at > SPARE_LINGERS:
-            self._shift.worker.retire("no suspects are left")
+        elif monotonic() - self._worked_at > SPARE_IDLES_FOR:
+            self._context.worker.retire("no suspects are left")
         return False
 
-    async def _exchange(
-        self,
-        asks: dict[Runners, Ask],
-        intake_size: int,
-        suspicion: int | None = None,
-        *,
-        patient: bool = False,
-    ) -> None:
-        for runners in asks:
-            runners.feed.may_have_work = False
-        began, size, timeout = monotonic(), self._intake_size, self._options.database_timeout
-        if intake_size:  # in case there is no reply
-            self._intake_size = pace.next_intake_size(size, 0, False, timeout, timeout)
-        got = await self.claims.exchange(
-            list(asks.values()), intake_size, self._options.dedupe_window, suspicion, patient=patient
-        )
+    async def _exchange(self, plan: Plan, suspicion: int | None = None) -> None:
+        for ask in plan.asks:
+            self._by_id[ask.route].work.may_have_work = False
+        if plan.intake_size:
+            self._intake.begin()
+        began = monotonic()
+        try:
+            got = await self.claims.exchange(
+                plan.asks, plan.intake_size, self._options.dedupe_window, suspicion, patient=plan.patient
+            )
+        except Refused as error:
+            if not plan.intake_size:
+                raise
+            self._intake.failed(error)
+            self._expect_work()
+            return
         now = monotonic()
-        for runners, ask in asks.items():
-            if holds := got.holds.get(ask.route):
-                runners.feed.receive(holds, now)
-                runners.staff()
-                runners.feed.may_have_work |= sum([len(hold.todo) for hold in holds]) * 2 >= ask.wanted
-                self._worked_at = now
+        for ask in plan.asks:
+            if runs := got.holds.get(ask.route):
+                self._receive(ask, runs, now)
         if got.holds:
             # Batches grow as statements slow. Taking turns keeps one route from using up every read.
-            self._horizon = min(max(pace.SHORTEST_HORIZON, now - began), 0.5)
+            self._horizon = min(max(planning.SHORTEST_HORIZON, now - began), 0.5)
             self.routes.append(self.routes.pop(0))
-        if intake_size:
-            self._intake_size = pace.next_intake_size(size, got.taken or 0, got.more, now - began, timeout)
-            self._intake_was_busy = got.taken is None and not patient
-            self._outbox_may_have_work |= got.more
-            self._outbox_can_wait_until = 0.0 if got.more else now + INTAKE_EVERY_WHEN_FULL
+        if plan.intake_size:
+            self._intake.succeeded(got.taken, got.more, patient=plan.patient)
             if got.taken:
-                for runners in self.routes:
-                    runners.feed.may_have_work |= runners not in asks
+                for route in self._by_id.keys() - {ask.route for ask in plan.asks}:
+                    self._by_id[route].work.may_have_work = True
+
+    def _receive(self, ask: Ask, runs: list[ClaimedRun], now: float) -> None:
+        runners = self._by_id[ask.route]
+        with runners.work.lock:
+            count = runners.work.receive(runs, now)
+            if self._retiring.is_set():
+                runners.work.claimed.hand_back()
+        runners.staff()
+        runners.work.may_have_work |= count * 2 >= ask.wanted
+        self._worked_at = now
 
     def _expect_work(self) -> None:
         for runners in self.routes:
-            runners.feed.may_have_work = True
+            runners.work.may_have_work = True
 
     async def _rest(self) -> None:
-        seconds = self._retry_at - monotonic()
+        due = min(self._retry_at, self._context.problems.due)
+        if not self._retiring.is_set():
+            due = min(due, self._intake.retry_at)
+        seconds = due - monotonic()
         if self._reporter.has_news(self.routes):
             seconds = min(seconds, 0.25)
         for runners in self.routes:
-            feed = runners.feed
-            if feed.ledger.ready and feed.may_have_work:
+            work = runners.work
+            if work.claimed.ready and work.may_have_work:
                 seconds = min(seconds, self._horizon / 4)
-            elif feed.ledger.holds or self._shift.worker.spare:
+            elif work.claimed.runs or self._context.worker.spare:
                 seconds = min(seconds, RECORD_EVERY)
         timer = None if seconds == math.inf else self._loop.call_later(max(seconds, 0.001), self.nudge)
         await self._nudged.wait()
         if timer:
             timer.cancel()
-
-
-def _is_drained(runners: Runners) -> bool:
-    """A stuck attempt keeps its run, and its mark, until the process has ended."""
-    ledger = runners.feed.ledger
-    if not ledger.holds or not (stuck := runners.stuck()):
-        return not ledger.holds and not ledger.flying
-    with runners.feed.lock:
-        return len(stuck) == len(runners.active) and not ledger.closed and ledger.all_recorded()

@@ -1,4 +1,4 @@
-"""The service that runs in every worker: it starts the runners and the pump, and drains them."""
+"""The service that runs in every worker: it starts the runners and the claim loop, and drains them."""
 
 import asyncio
 import contextlib
@@ -10,11 +10,15 @@ from relay.options import RelayOptions
 from relay.routing.routes import Route, Routing, definitions
 from relay.store.claims import Claims
 from relay.store.database import Database
+from relay.telemetry.meter import Sheet
 from relay.worker.calls import call_for
 from relay.worker.claim_loop import ClaimLoop
+from relay.worker.context import WorkerContext
+from relay.worker.early_reports import ReportingRunners
 from relay.worker.pace import Window
 from relay.worker.route_work import RouteWork
-from relay.worker.runners import Runners, WorkerContext
+from relay.worker.runners import Runners
+from relay.worker.settling import BeforeSettle
 from relay.worker.tasks import TaskRunners
 from relay.worker.threads import ThreadPool, ThreadRunners
 
@@ -35,42 +39,47 @@ class Dispatcher(BackgroundService):
         worker: Worker,
         scopes: Scopes,
         stopping: Stopping,
+        before_settle: BeforeSettle | None = None,
     ) -> None:
         self._routing = routing
         self._scopes = scopes
         self._threads = ThreadPool(options.threads)
-        self._shift = WorkerContext(worker, stopping, lambda: self._pump.nudge())
+        self._context = WorkerContext(
+            worker, stopping, lambda: self._claim_loop.nudge(), Sheet(worker.counters)
+        )
         database = Database(options.url, options.schema, options.database_timeout)
         claims = Claims(database, worker.id, definitions(routing.routes), host.heartbeat_timeout)
-        self._pump = ClaimLoop(claims, self._shift, options, host.heartbeat_timeout)
+        self._claim_loop = ClaimLoop(claims, self._context, options, host.heartbeat_timeout, before_settle)
 
     async def start(self) -> None:
-        self._pump.routes = [self._runners(route) for route in self._routing.routes]
-        feeds = [runners.feed for runners in self._pump.routes]
-        for feed in feeds:
-            feed.neighbours = feeds
-        self._shift.worker.on_wake(self._pump.wake)
+        self._claim_loop.routes = [self._runners(route) for route in self._routing.served]
+        self._context.worker.on_wake(self._claim_loop.wake)
 
     async def run(self, stopping: Stopping) -> None:
-        self._pumping = asyncio.ensure_future(self._pump.run())
-        self._pumping.add_done_callback(lambda _: self._pump.drained.set())
-        stopping.on_set(self._pump.begin_drain)
-        await self._pump.drained.wait()
-        if self._pumping.done():
-            self._pumping.result()
+        self._claiming = asyncio.ensure_future(self._claim_loop.run())
+        self._claiming.add_done_callback(lambda _: self._claim_loop.drained.set())
+        self._context.worker.retiring.on_set(self._claim_loop.hand_back)
+        stopping.on_set(self._claim_loop.begin_drain)
+        await self._claim_loop.drained.wait()
+        if self._claiming.done():
+            self._claiming.result()
 
     async def stop(self) -> None:
-        if not self._pump.drained.is_set():
-            self._shift.out_of_time = True
-            for runners in self._pump.routes:
+        if not self._claim_loop.drained.is_set():
+            self._context.out_of_time = True
+            for runners in self._claim_loop.routes:
+                for runner in runners.overdue(0):
+                    runners.give_up(runner)
                 for runner in runners.active:
                     runners.interrupt(runner)
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._pump.drained.wait(), LAST_WORDS)
-        if pumping := getattr(self, "_pumping", None):
-            pumping.cancel()
-        self._pump.claims.database.close()
-        targets = [route.target for route in self._routing.routes]
+                await asyncio.wait_for(self._claim_loop.drained.wait(), LAST_WORDS)
+        if claiming := getattr(self, "_claiming", None):
+            claiming.cancel()
+        for runners in self._claim_loop.routes:
+            runners.write_counters()
+        self._claim_loop.claims.database.close()
+        targets = [route.target for route in self._routing.served]
         closing = [
             asyncio.ensure_future(target.close()) for target in targets if isinstance(target, Destination)
         ]
@@ -82,7 +91,15 @@ class Dispatcher(BackgroundService):
         if call.on_threads:
             slots = min(slots, self._threads.size * (call.batch or 1))
         window = Window(call.batch or 1, slots, THREAD_WIDENING if call.on_threads else 0.0)
-        feed = RouteWork(route.name, route.options, slots, window, self._shift.stopping)
+        destination = route.target if isinstance(route.target, Destination) else None
+        whole = destination is None or destination.fails_as_a_whole
+        work = RouteWork(
+            route.name, route.options, slots, window, self._context.stopping, fails_as_a_whole=whole
+        )
         if call.on_threads:
-            return ThreadRunners(feed, call, self._shift, self._threads)
-        return TaskRunners(feed, call, self._shift)
+            return ThreadRunners(work, call, self._context, self._threads)
+        if destination and destination.reports_early and call.batch:
+            runners = ReportingRunners(work, call, self._context)
+            destination.report = runners.report
+            return runners
+        return TaskRunners(work, call, self._context)

@@ -3,35 +3,45 @@
 from collections.abc import Sequence
 from time import monotonic
 
-from pool import Worker
-from relay.store.claims import Claims
-from relay.telemetry.counters import Sheet
+from relay.store.connection import Refused
+from relay.store.database import Database
+from relay.worker.route_work import RouteWork
 from relay.worker.runners import Runners
 
 EVERY = 0.5
 
 
 class Reporter:
-    def __init__(self, claims: Claims, worker: Worker) -> None:
-        self._claims = claims
-        self._sheet = Sheet(worker.counters)
-        self._reported_at = 0.0
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._next_at = 0.0
+        self._was_refused = False
 
     def has_news(self, routes: Sequence[Runners]) -> bool:
-        """While this holds, the pump keeps calling `report`, and a drain waits."""
-        return any(runners.feed.trouble for runners in routes)
+        """While this holds, the claim loop keeps calling `report`, and a drain waits."""
+        return any(runners.work.news for runners in routes)
 
     async def report(self, routes: Sequence[Runners], *, at_once: bool) -> None:
-        """Called at each turn of the pump, so it must cost next to nothing until it is time."""
+        """Called at each turn of the claim loop, so it must cost next to nothing until it is time."""
+        is_time = monotonic() >= self._next_at
         for runners in routes:
-            self._sheet.write(runners.feed)
-        is_time = at_once or monotonic() - self._reported_at >= EVERY
-        for runners in routes:
-            feed = runners.feed
-            if (trouble := feed.trouble) and (is_time or trouble.pause):
-                self._reported_at = monotonic()
-                await self._claims.database.all(
-                    "report_route", feed.ledger.route, trouble.error, trouble.unreachable, trouble.pause
-                )
-                if feed.trouble is trouble:
-                    feed.trouble = None
+            runners.write_counters()
+            news = runners.work.news
+            if news and (is_time or ((at_once or news.stops_claims) and not self._was_refused)):
+                self._next_at = monotonic() + EVERY
+                try:
+                    await tell_news(self._database, runners.work)
+                except Refused:  # a locked route must not stop the others
+                    self._was_refused, is_time = True, False
+                else:
+                    self._was_refused = False
+
+
+async def tell_news(database: Database, work: RouteWork) -> None:
+    if news := work.news:
+        rest = news.slow_until - monotonic()
+        arguments = news.error, news.unreachable, news.pause, rest if rest > 0 else None
+        await database.briefly("route_news", work.claimed.route, *arguments)
+        with work.lock:
+            if work.news is news:
+                work.news = None

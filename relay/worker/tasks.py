@@ -10,10 +10,11 @@ from contextvars import Context, copy_context
 from time import monotonic
 
 from pool.logs import log_context
+from relay.errors import Interrupted
 from relay.worker.calls import Call
+from relay.worker.context import WorkerContext
 from relay.worker.route_work import RouteWork
-from relay.worker.runners import Runner, Runners, WorkerContext
-from relay.worker.verdict import Interrupted
+from relay.worker.runners import Runner, Runners
 
 SLICE = 0.002
 """How long handlers that never wait may keep the loop."""
@@ -21,19 +22,19 @@ LONG_BLOCK = 0.02
 
 
 class TaskRunners(Runners):
-    def __init__(self, feed: RouteWork, call: Call, shift: WorkerContext) -> None:
-        super().__init__(feed, call, shift)
-        self._context = copy_context()
+    def __init__(self, work: RouteWork, call: Call, context: WorkerContext) -> None:
+        super().__init__(work, call, context)
+        self._variables = copy_context()
         self._slice_end = 0.0
         """0.0 until a message starts in this turn of the loop."""
         self._gate: asyncio.Event | None = None
 
     def staff(self) -> None:
         if self._gate is None and self._may_start():
-            joining = min(len(self.active) or 1, len(self._free_slots), len(self.feed.ledger.ready) * 8)
+            joining = min(len(self.active) or 1, len(self._free_slots), len(self.work.claimed.ready) * 8)
             for _ in range(joining):
                 runner = self._enlist()
-                runner.task = self._loop.create_task(self._run(runner), context=self._context.copy())
+                runner.task = self._loop.create_task(self._run(runner), context=self._variables.copy())
 
     def interrupt(self, runner: Runner) -> None:
         assert runner.task is not None
@@ -44,6 +45,8 @@ class TaskRunners(Runners):
         log_context.set(runner.log_fields)
         try:
             await (self._deliver_batches if self._call.batch else self._deliver)(runner, copy_context())
+        except Exception as fault:
+            self._rescue(runner, fault)
         finally:
             self._marks.deadlines[runner.slot] = 0.0
             self._dismiss(runner)
@@ -51,71 +54,75 @@ class TaskRunners(Runners):
                 self.staff()
 
     async def _deliver(self, runner: Runner, clean: Context) -> None:
-        ledger, deliver, timeout = self.feed.ledger, self._call.function, self.feed.options.timeout
-        take, acknowledge = ledger.take, ledger.acknowledge
+        claimed, deliver, timeout = self.work.claimed, self._call.function, self.work.options.timeout
+        take, acknowledge = claimed.take, claimed.acknowledge
         deadlines, tags, slot = self._marks.deadlines, self._marks.tags, runner.slot
-        while ledger.ready:
-            now = monotonic()
+        took, delivered = self._meter.durations.append, self._meter.enqueued.append
+        now = monotonic()
+        while claimed.ready:
             if now > self._slice_end and not self._begin_slice(now):
                 deadlines[slot] = 0.0
-                if await self._yield_loop(now):
-                    continue
-                return
+                if not await self._yield_loop(now):
+                    return
+                now = monotonic()
+                continue
             runner.message = message = take()
             tags[slot] = message.seq
             deadlines[slot] = now + timeout
             try:
                 await deliver(message)
             except BaseException as error:
-                self.feed.fail(message, self._explain(error, runner))
+                self.work.fail(message, self._explain(error, runner), monotonic() - now)
             else:
                 acknowledge(message)
+                delivered(message._enqueued)
+            began, now = now, monotonic()
+            took(now - began)
             # A fresh task keeps a cancellation, or a context variable that was set, from the next message.
             if runner.timed_out or copy_context() != clean:
                 return
 
     async def _deliver_batches(self, runner: Runner, clean: Context) -> None:
-        while self.feed.ledger.ready:
+        while self.work.claimed.ready:
             now = monotonic()
             if now > self._slice_end and not self._begin_slice(now):
                 if await self._yield_loop(now):
                     continue
                 return
-            batch = self._take_batch(runner, now + self.feed.options.timeout)
+            batch = self._take_batch(runner, now + self.work.options.timeout)
             try:
                 results = await self._call.function(batch.copy())
             except BaseException as error:
                 results = [self._explain(error, runner)] * len(batch)
-            self._finish_batch(runner, batch, results)
+            self._finish_batch(runner, results, monotonic() - now)
             if runner.timed_out or copy_context() != clean:
                 return
 
     def _explain(self, error: BaseException, runner: Runner) -> BaseException:
         if isinstance(error, GeneratorExit) and asyncio.current_task(self._loop) is not runner.task:
             raise error  # the task is being destroyed; a handler's own is a failure like any other
-        if runner.timed_out and self._shift.out_of_time:
+        if runner.timed_out and self._context.out_of_time:
             return Interrupted()
         if runner.timed_out and isinstance(error, asyncio.CancelledError):
-            late = TimeoutError(f"no result within the route's timeout of {self.feed.options.timeout:g} s")
-            return late.with_traceback(error.__traceback__)  # shows where it was waiting
+            return self._timeout_error(error.__traceback__)  # shows where it was waiting
         return error
 
     def _begin_slice(self, now: float) -> bool:
-        if self._slice_end or self._gate or now >= self._shift.lease():
+        if self._slice_end or self._gate or now >= self._context.lease():
             return False
         self._slice_end = now + SLICE
-        self._loop.call_soon(self._end_slice, context=self._context)
+        self._loop.call_soon(self._end_slice, context=self._variables)
         return True
 
     def _end_slice(self) -> None:
         self._slice_end = 0.0
-        if self.feed.may_have_work and self._free_slots and not self.feed.ledger.ready:
-            self._shift.nudge()
+        if self.work.may_have_work and self._free_slots and not self.work.claimed.ready:
+            self._context.nudge()
         self.staff()
 
     async def _yield_loop(self, now: float) -> bool:
-        """Lets the dispatcher have a turn. False once the lease has lapsed."""
-        if now >= self._shift.lease():
+        """Lets the claim loop have a turn. False once the lease has lapsed."""
+        if now >= self._context.lease():
             return False
         if self._gate is None:
             self._gate = asyncio.Event()
@@ -130,5 +137,5 @@ class TaskRunners(Runners):
         self._gate.set()
         self._gate = None
         # Handlers that compute and then wait need company too, but not the ones that only compute.
-        if len(self.feed.ledger.flying) >= len(self.active) - 1 > 0:
+        if len(self.work.claimed.flying) >= len(self.active) - 1 > 0:
             self.staff()

@@ -9,6 +9,8 @@ from relay.options import RouteOptions
 
 __all__ = ["Interrupted", "Verdict", "backoff", "describe", "is_last", "judge"]
 
+GRACE = 2.0
+"""How long past its timeout an attempt may take to end, before its worker counts as stuck."""
 MAX_DELAY = 10 * 365 * 86_400.0
 MAX_EXITS = 3
 """`sys.exit()` in a handler is an attempt to kill the worker, and gets as few tries as one that does."""
@@ -33,9 +35,10 @@ def judge(
     asked = asked_delay(error)
     usual = min(backoff(attempt, route.backoff, route.backoff_max, chance), MAX_DELAY)
     if isinstance(error, SlowDown):
+        rest = min(route.backoff, route.backoff_max) if asked is None else asked
         if age < FREE_SLOW_DOWNS_FOR:
-            return Verdict(charged=False, delay=usual if asked is None else asked)
-        asked = max(asked or 0.0, usual)
+            return Verdict(charged=False, delay=rest, rest=rest)
+        return Verdict(True, max(rest, usual), attempt >= route.max_attempts, describe(error), rest=rest)
     if isinstance(error, Snooze) or (draining and isinstance(error, Retry)):
         return Verdict(charged=False, delay=asked or 0.0)
     limit = min(route.max_attempts, MAX_EXITS) if isinstance(error, SystemExit) else route.max_attempts
@@ -61,4 +64,10 @@ def asked_delay(error: BaseException) -> float | None:
 
 
 def _is_worth_a_retry(error: BaseException, route: RouteOptions) -> bool:
-    return not isinstance(error, Reject)
+    """Where both lists have a class of the error's, the more specific decides."""
+    if isinstance(error, Retry | Reject):
+        return isinstance(error, Retry)
+    for kind in type(error).__mro__:
+        if kind in route.retry_on or kind in route.reject_on:
+            return kind in route.retry_on
+    return not route.retry_on

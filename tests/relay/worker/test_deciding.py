@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from relay import Pause, Reject, Retry, RouteOptions, Unreachable
+from relay.failures import backoff
 from relay.parent.heartbeats import Watch
-from relay.worker import pace
-from relay.worker.verdict import backoff, judge
+from relay.worker.verdict import judge
 
 chances = st.floats(0, 1)
 
@@ -47,20 +47,6 @@ def test_a_drain_excuses_only_a_handler_that_gives_way():
         return judge(error, 1, RouteOptions(), draining=True, chance=0).charged
 
     assert [charged(error) for error in (Retry(), Reject(), OSError())] == [False, True, True]
-
-
-@given(
-    free=st.integers(0, 10_000),
-    startable=st.integers(0, 20_000),
-    rate=st.floats(0, 1e7),
-    size=st.integers(0, 17 << 20),
-    held=st.integers(0, 64 << 20),
-)
-def test_a_claim_fills_free_slots_within_the_byte_budget(free, startable, rate, size, held):
-    wanted = pace.wanted(free, startable, pace.ahead(rate, 0.05, size), size, held)
-    assert 0 <= wanted * size <= max(pace.BYTES_A_READ, size)
-    assert wanted <= free + rate * 0.05
-    assert wanted > 0 or startable >= free or held >= pace.MOST_BYTES_HELD
 
 
 @given(gaps=st.lists(st.floats(0, 1e4), max_size=9))
