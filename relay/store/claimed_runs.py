@@ -54,6 +54,8 @@ class ClaimedRun:
     claimed_at: float = 0.0
     weight: int = 0
     """The mean size of its messages."""
+    width: int = 0
+    """Under a `max_in_flight`, how many of its messages may be in flight at once. Otherwise 0."""
     flying: int = 0
     through: int = 0
     """The last message to leave the run: a key's on being acknowledged, a range's on being started."""
@@ -91,14 +93,14 @@ class ClaimedRuns:
         """Starts the next message. `ready` must not be empty."""
         run = self.ready[0]
         message = run.todo.pop()
+        run.flying += 1
         if run.lane < 0:
             self.ready.popleft()
         else:
             run.through = message.seq
             run.done += 1
-            if not run.todo:
+            if not run.todo or run.flying == run.width:
                 self.ready.popleft()
-        run.flying += 1
         self.flying[message] = run
         return message
 
@@ -107,7 +109,7 @@ class ClaimedRuns:
         while self.ready and len(batch) < most:
             run = self.ready[0]
             batch.append(self.take())
-            while several_of_a_key and run.lane < 0 and run.todo and len(batch) < most:
+            while several_of_a_key and run.lane < 0 and run.todo and not run.width and len(batch) < most:
                 self.ready.appendleft(run)
                 batch.append(self.take())
         return batch
@@ -123,6 +125,8 @@ class ClaimedRuns:
             run.done += 1
             if run.todo and not run.flying:
                 self.ready.appendleft(run)  # finishing a key frees it sooner than taking turns would
+        elif run.flying + 1 == run.width and run.todo:
+            self.ready.appendleft(run)
         if not run.todo and not run.flying:
             self.closed.append(run)
 
@@ -143,6 +147,8 @@ class ClaimedRuns:
             run.outcomes += (outcome,)
         if run.lane < 0:
             run.todo.clear()
+        elif run.flying + 1 == run.width and run.todo:
+            self.ready.appendleft(run)
         if not run.todo and not run.flying:
             self.closed.append(run)
         return outcome
@@ -191,6 +197,9 @@ class ClaimedRuns:
             self.flying[message] = single
             self.runs[single] = None
         run.flying = 0
+        if running and run.width and run.todo:  # they have taken its share of the limit with them
+            run.todo.clear()
+            self.ready = deque(other for other in self.ready if other is not run)
         if not run.todo:
             del self.runs[run]
         self._report(settlement, run, len(run.todo))
