@@ -26,6 +26,7 @@ class UntilEmpty:
         self._heartbeats = heartbeats
         self._lifetime = lifetime
         self._give_up_at = math.inf
+        self._was_quiet = False
 
     async def reconnected(self) -> None:
         pass
@@ -33,6 +34,7 @@ class UntilEmpty:
     async def step(self) -> None:
         now = time.monotonic()
         self.due = now + EVERY
+        was_quiet, self._was_quiet = self._was_quiet, False
         if not self._heartbeats.all_joined:
             return
         # A table's rows move to the outbox in one transaction, so looking at it first misses none.
@@ -42,6 +44,9 @@ class UntilEmpty:
         intake, reachable, unreachable = await self._database.one("unfinished", self._heartbeats.route_ids)
         self._give_up_at = min(self._give_up_at, now + PATIENCE) if unreachable else math.inf
         if intake or reachable or (unreachable and now < self._give_up_at):
+            return
+        if not was_quiet:  # what ended between the two looks may have given an inlet something to send
+            self.due, self._was_quiet = 0.0, True
             return
         if unreachable:
             text = "Giving up on %s: the destination stays unreachable. Its messages are kept."

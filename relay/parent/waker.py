@@ -8,7 +8,9 @@ import time
 from collections.abc import Callable
 
 from pool import Workers
+from relay.parent.evictions import Evictions
 from relay.parent.heartbeats import Heartbeats
+from relay.store.connection import Refused
 from relay.store.database import Database
 
 POLL_EVERY = 0.02
@@ -26,6 +28,7 @@ class Waker:
         database: Database,
         workers: Workers,
         heartbeats: Heartbeats,
+        evictions: Evictions,
         notify: bool,
         nudge: Callable[[], object],
     ) -> None:
@@ -40,7 +43,7 @@ class Waker:
         self._counting_since = self._backlog_until = 0.0
         self._logged_before = self._notifications = 0
         database.on_notify = self._notified
-        heartbeats.on_evicted = self._evicted
+        evictions.on_evicted.append(self._evicted)
 
     async def reconnected(self) -> None:
         self.due, self._asking = 0.0, False
@@ -55,7 +58,11 @@ class Waker:
             self._wake_all()
             return
         self.due = began + POLL_EVERY_WHEN_NOTIFIED
-        seen = await self._database.one("poll", self._heartbeats.route_ids)
+        try:
+            seen = await self._database.one("poll", self._heartbeats.route_ids)
+        except Refused:
+            self._wake_all()  # what stops a poll may leave them able to claim
+            raise
         first_ready, due_in, suspects, logged, took = seen
         if suspects:
             self._workers.start_spare()

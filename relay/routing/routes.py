@@ -17,6 +17,7 @@ from relay.routing.handlers import Around, Handler, HandlerOptions
 from relay.store import schema
 from relay.store.database import Database
 from relay.store.duty import Duty
+from relay.store.sql_files import statement
 
 MOST_ROUTES = 1000
 ROUTE_NAME = re.compile(r"\w[\w-]{0,99}")
@@ -58,8 +59,10 @@ class Routing:
     """Those that features open once in each host."""
     inlets_empty: Sequence[Callable[[Database], Awaitable[bool]]] = ()
     """For `until_empty`: whether each outside source of messages has no more."""
-    on_migrate: Sequence[Callable[[psycopg.Connection], object]] = ()
-    """What features set up in the database. Each gets an autocommit connection, and is safe to repeat."""
+    on_migrate: Sequence[Callable[[psycopg.Connection], Sequence[str] | None]] = ()
+    """What features set up in the database, on an autocommit connection. Each may return lines to show."""
+    on_start: Sequence[Callable[[psycopg.Connection], object]] = ()
+    """What features check in the database as a host starts. A RelayError stops the start."""
 
     @property
     def served(self) -> list[Route]:
@@ -132,6 +135,7 @@ def choose_served(routing: Routing, settings: Settings, *, skip_handlers: bool) 
         if routes and not routing.served:
             raise SettingsError(f"serve and skip leave this host no route to serve. Routes: {known}.")
     check_limits(routing.served)
+    _check_former_names(routes)
     return routing
 
 
@@ -144,6 +148,17 @@ def check_limits(routes: Sequence[Route]) -> None:
         )
 
 
+def _check_former_names(routes: Sequence[Route]) -> None:
+    taken = {route.name for route in routes}
+    for route in routes:
+        for name in route.options.formerly:
+            if name in taken:
+                raise SettingsError(
+                    f"routes.{route.name}.formerly has {name!r}, which another route has too. Remove one."
+                )
+            taken.add(name)
+
+
 def _destination_route(settings: Settings, name: str, to: str) -> Route:
     path = f"routes.{name}"
     try:
@@ -154,11 +169,19 @@ def _destination_route(settings: Settings, name: str, to: str) -> Route:
         raise SettingsError(f"{path}: {error}") from None
 
 
-def deploy(conn: psycopg.Connection, schema_name: str, routing: Routing) -> None:
-    """The step of `migrate` after the schema's: these definitions overrule those of every running host."""
+def deploy(conn: psycopg.Connection, schema_name: str, routing: Routing) -> list[str]:
+    """The last step of a migration: these definitions overrule every host's. Returns lines to show."""
     schema.register(conn, schema_name, definitions(routing.routes))
-    for set_up in routing.on_migrate:
-        set_up(conn)
+    return [line for set_up in routing.on_migrate for line in set_up(conn) or ()]
+
+
+def register_host(conn: psycopg.Connection, schema_name: str, routing: Routing) -> list[str]:
+    """For a host that starts. Returns the routes for which a newer deploy stays in effect."""
+    with conn.transaction():
+        conn.execute(schema.IDLE_TIMEOUT)
+        given = [definitions(routing.routes).decode()]
+        [(overruled,)] = conn.execute(statement("register_host", schema_name), given).fetchall()
+    return list(overruled)
 
 
 def definitions(routes: Iterable[Route]) -> bytes:
@@ -178,5 +201,7 @@ def _definition(route: Route) -> dict[str, object]:
         "dead_holds_key": options.on_dead == "hold",
         "rate_limit": options.rate_limit and per_second(options.rate_limit),
         "max_in_flight": options.max_in_flight,
+        "tenant_max_in_flight": options.tenant_max_in_flight,
+        **({"formerly": options.formerly} if options.formerly else {}),
         "since" if isinstance(start, datetime) else "ago": start,
     }

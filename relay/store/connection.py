@@ -1,14 +1,19 @@
 """How the relay connects, and how it words a failure to."""
 
+import pkgutil
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import psycopg
-from psycopg.conninfo import conninfo_to_dict
 
+from relay.address import Address
 from relay.errors import RelayError
+from relay.failures import describe
+from relay.store import conninfo
 
 if TYPE_CHECKING:
     from pool import Stopping
@@ -24,28 +29,32 @@ DEFAULTS = {
 
 
 def parameters(url: str) -> dict[str, Any]:
-    """What to pass to psycopg. Nothing is prepared and no session is changed, so any pooler will do."""
-    scheme, separator, rest = url.partition("://")
-    if separator:
-        url = f"{scheme.lower().partition('+')[0]}://{rest}"  # SQLAlchemy's URLs name a driver
-    try:
-        given = conninfo_to_dict(url)
-    except (psycopg.ProgrammingError, UnicodeError):
-        # libpq's own message quotes the text, password and all.
-        raise RelayError(
-            "database_url is not a PostgreSQL URL. Write it as postgresql://user:password@host/database, "
-            "with special characters percent-encoded."
-        ) from None
-    if "@" in str(given.get("host", "")).lstrip("@"):
-        raise RelayError("database_url has more than one @. Write the one in the password as %40.")
-    if not str(given.get("port", "0")).replace(",", "0").isdigit():
-        raise RelayError(
-            "database_url has a port that is no number. Percent-encode a / or : in the password."
-        )
+    """What to pass to psycopg for one new connection. Nothing is prepared, so any pooler will do."""
+    given = place_and_login(url)
+    if isinstance(url, Address) and url.password_from:
+        given["password"] = _fetch_password(url.password_from, given)
     # Only where there is a choice: PgBouncer goes on reporting a server as read-only after it no longer is.
     if "," in str(given.get("host", "")):
         given.setdefault("target_session_attrs", "read-write")
     return DEFAULTS | given | {"client_encoding": "utf8", "autocommit": True, "prepare_threshold": None}
+
+
+def place_and_login(url: str) -> dict[str, Any]:
+    return conninfo.parse(url.current() if isinstance(url, Address) else url)
+
+
+def _fetch_password(name: str, given: dict[str, Any]) -> str:
+    if (here := str(Path.cwd())) not in sys.path:  # for the commands that do not load the app
+        sys.path.append(here)
+    try:
+        function = pkgutil.resolve_name(name)
+        port = int(str(given.get("port") or 5432).partition(",")[0])
+        password = function(host=given.get("host"), port=port, user=given.get("user"))
+    except Exception as error:
+        raise Unavailable(f"database_password_from ({name}) failed: {describe(error)}") from None
+    if not isinstance(password, str):
+        raise Unavailable(f"database_password_from ({name}) must be a plain function that returns a str")
+    return password
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """One connection on the event loop, with a deadline on every call."""
 
 import asyncio
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,12 +11,15 @@ from psycopg import pq
 from psycopg.adapt import Transformer
 from psycopg.types.string import ByteaBinaryLoader
 
-from relay.store.connection import Refused, Unavailable, one_line, parameters
+import pool
+from relay.errors import RelayError
+from relay.store.connection import Refused, Unavailable, one_line, parameters, place_and_login
 from relay.store.sql_files import statement
 
 Row = tuple[Any, ...]
 
 BRIEF_LOCK_WAIT = 0.05
+CANCEL_WITHIN = 1.0
 _NEEDS_NEW_CONNECTION = ("08", "25", "28", "3D", "57P", "58", "XX")
 """SQLSTATEs. After a failover, for one, the old server says that it is read-only."""
 
@@ -32,7 +36,10 @@ class Database:
         self.may_ask_for_notify = False
         self.lock_wait: float | None = None
         """How long a statement, other than a CALL, may wait for each lock before it is refused."""
-        self._parameters = parameters(url)
+        self._url = url
+        self._place = _place(place_and_login(url))
+        self._backend: tuple[object, object] = None, None
+        self._leaving: asyncio.Task[None] | None = None
         self._timeout = timeout
         self._conn: psycopg.AsyncConnection | None = None
         self._socket = -1
@@ -44,27 +51,59 @@ class Database:
     def connected(self) -> bool:
         return self._conn is not None
 
+    @property
+    def has_moved(self) -> bool:
+        """Whether the settings now name another database than the one last connected to."""
+        return _place(place_and_login(self._url)) != self._place
+
     async def connect(self) -> None:
         self.close()
+        if self._leaving is not None:
+            await asyncio.wait([self._leaving])
         try:
-            conn = await psycopg.AsyncConnection.connect(**self._parameters)
+            async with asyncio.timeout(self._timeout):  # the user's function may ask a server for a token
+                slow = getattr(self._url, "password_from", None)
+                given = await pool.call_off_loop(parameters, self._url) if slow else parameters(self._url)
+            conn = await psycopg.AsyncConnection.connect(**given)
         except psycopg.Error as error:
             raise Unavailable(one_line(error)) from None
+        except (RelayError, TimeoutError) as error:
+            raise Unavailable(str(error) or "database_password_from has not returned") from None
+        self._place = _place(given)
         conn.adapters.register_loader("json", ByteaBinaryLoader)  # payloads stay the bytes they are
         self._conn, self._socket, self._transformer = conn, conn.pgconn.socket, Transformer(conn)
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(self._socket, self._read)
         conn.pgconn.enter_pipeline_mode()
-        pid, self._read_committed, two_phase = await self.one("describe_session")
+        try:
+            pid, self._read_committed, two_phase = await self.one("describe_session")
+            is_direct = pid == conn.pgconn.backend_pid
+            if is_direct:
+                await self._succeed_last_backend()
+        except Refused:
+            self.close()
+            raise
         # A pooler would leak the lock that asks, and NOTIFY breaks PREPARE TRANSACTION.
-        self.may_ask_for_notify = pid == conn.pgconn.backend_pid and not two_phase
+        self.may_ask_for_notify = is_direct and not two_phase
+
+    async def _succeed_last_backend(self) -> None:
+        """A backend does not notice that its client has gone, behind a cut link or a wait for a lock."""
+        with contextlib.suppress(Refused):  # the last one was another role's
+            await self.all("end_backend", *self._backend)
+        self._backend = await self.one("describe_backend")
+        with contextlib.suppress(Refused):  # a server on Windows cannot
+            await self.one("watch_client")
 
     def close(self, why: str = "the connection was closed") -> None:
-        if self._conn is not None:
+        if (conn := self._conn) is not None:
             self._loop.remove_reader(self._socket)
             self._loop.remove_writer(self._socket)
-            self._conn.pgconn.finish()
             self._conn, self._results = None, []
+            if self._reply is not None and conn.pgconn.status == pq.ConnStatus.OK and self._loop.is_running():
+                self._leaving = self._loop.create_task(_cancel_statement(conn))
+                self._leaving.add_done_callback(lambda _: conn.pgconn.finish())
+            else:
+                conn.pgconn.finish()
         if self._reply is not None and not self._reply.done():
             self._reply.set_exception(Unavailable(why))
 
@@ -124,8 +163,9 @@ class Database:
             self._write()
             return await reply
         except BaseException as error:
-            self._reply = None
-            self.close()
+            reply.cancel()
+            if self._conn is not None and self._conn.pgconn is pgconn:
+                self.close()
             if isinstance(error, psycopg.Error):
                 raise Unavailable(one_line(error)) from None
             raise
@@ -170,6 +210,17 @@ class Database:
             return
         while pgconn.notifies():
             self.on_notify()
+
+
+async def _cancel_statement(conn: psycopg.AsyncConnection) -> None:
+    """Or its backend would go on waiting, beside the next one. A pooler needs the client still there."""
+    with contextlib.suppress(psycopg.Error, TimeoutError):
+        async with asyncio.timeout(CANCEL_WITHIN):
+            await conn.cancel_safe()
+
+
+def _place(given: dict[str, Any]) -> list[object]:
+    return [given.get(name) for name in ("host", "hostaddr", "port", "dbname")]
 
 
 def _as_text(value: object) -> bytes | None:

@@ -21,14 +21,6 @@ SELECT {schema}.settle(
 -- name: next_suspects
 SELECT * FROM {schema}.next_suspects($1::integer[]);
 
--- name: report_route
-UPDATE {schema}.route SET
-    last_error = coalesce($2, last_error),
-    last_error_at = CASE WHEN $2 IS NULL THEN last_error_at ELSE now() END,
-    unreachable_since = CASE WHEN $3 THEN coalesce(unreachable_since, now()) END,
-    paused = paused OR $4
-WHERE id = $1;
-
 -- name: beat
 SELECT * FROM {schema}.beat($1::text[], $2::text[], $3);
 

@@ -13,14 +13,15 @@ BEGIN
     -- The outbox before the runs, or a message on its way from one to the other could be missed.
     first_ready := (SELECT position FROM ready_rows() LIMIT 1);
     SELECT least(
-        (SELECT deliver_at FROM outbox WHERE deliver_at > created_at ORDER BY deliver_at LIMIT 1),
-        min(moment) FILTER (WHERE unrouted_after IS NOT NULL OR history_after IS NOT NULL),
+        (SELECT deliver_at FROM outbox WHERE deliver_at > created_at AND deliver_at >= (SELECT delayed FROM floors())
+         ORDER BY deliver_at LIMIT 1),
+        min(moment) FILTER (WHERE coalesce(caught_up_to, unrouted_after, history_after) IS NOT NULL),
         min((
-            SELECT greatest(due, CASE WHEN r.rate_limit IS NOT NULL
+            SELECT greatest(due, r.slowed_until, CASE WHEN r.rate_limit IS NOT NULL
                 THEN unspent_since(r) + make_interval(secs => 1 / r.rate_limit) END)
             FROM next_due(r.id, r.epoch) due
         )) FILTER (WHERE served)
-    ), coalesce(bool_or(served AND EXISTS (
+    ), coalesce(bool_or(served AND (r.slowed_until > moment) IS NOT TRUE AND EXISTS (
         SELECT FROM run WHERE route = r.id AND suspicion >= 2 AND due <= moment AND worker IS NULL
         ORDER BY suspicion OFFSET 0)), false)
     INTO soonest, suspects
@@ -39,7 +40,7 @@ CREATE OR REPLACE FUNCTION {schema}.unfinished(
 BEGIN
     SELECT EXISTS (SELECT FROM ready_rows())
         OR EXISTS (SELECT FROM outbox WHERE deliver_at > created_at AND deliver_at <= now() ORDER BY deliver_at OFFSET 0)
-        OR EXISTS (SELECT FROM route WHERE unrouted_after IS NOT NULL OR history_after IS NOT NULL),
+        OR EXISTS (SELECT FROM route WHERE coalesce(caught_up_to, unrouted_after, history_after) IS NOT NULL),
         coalesce(array_agg(name) FILTER (WHERE unreachable_since IS NULL), '{}'),
         coalesce(array_agg(name) FILTER (WHERE unreachable_since IS NOT NULL), '{}')
     INTO intake, reachable, unreachable

@@ -37,7 +37,7 @@ DECLARE
     more boolean := false;
 BEGIN
     IF NOT pg_try_advisory_xact_lock(lock_key('prune'))
-        OR EXISTS (SELECT FROM route WHERE history_after IS NOT NULL) THEN
+        OR EXISTS (SELECT FROM route WHERE coalesce(caught_up_to, history_after) IS NOT NULL) THEN
         RETURN false;
     END IF;
     SELECT * INTO reached FROM sweep;

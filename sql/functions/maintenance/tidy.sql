@@ -1,32 +1,9 @@
 -- Every row of a queue is soon dead, and its index entries stay until a vacuum, which any old snapshot
--- puts off for as long as it lasts. These keep the hot scans from walking over them.
-
--- Intake reads the outbox from a floor. The floor may pass a position only when no row remains below
--- it and every transaction that could still commit one has ended.
-CREATE OR REPLACE FUNCTION {schema}.raise_floor() RETURNS void LANGUAGE plpgsql {pinned} AS $$
-DECLARE
-    mark outbox_floor := (SELECT f FROM outbox_floor f);
-    issued bigint := last_position();
-    writers text[];
-    any_prepared boolean;
-BEGIN
-    IF issued < mark.candidate - 1 THEN -- the sequence was restarted
-        UPDATE outbox_floor SET floor = DEFAULT, candidate = DEFAULT, candidate_writers = DEFAULT;
-        RETURN;
-    END IF;
-    -- Read after `issued`. A transaction takes this lock before it draws a position.
-    SELECT coalesce(array_agg(virtualtransaction), '{}'), bool_or(pid IS NULL) INTO writers, any_prepared
-    FROM pg_locks WHERE relation = 'outbox'::regclass AND mode = 'RowExclusiveLock'
-        AND database = (SELECT oid FROM pg_database WHERE datname = current_database());
-    IF any_prepared OR writers && mark.candidate_writers THEN -- preparing changes a transaction's name
-        RETURN;
-    END IF;
-    UPDATE outbox_floor SET candidate = issued + 1, candidate_writers = writers,
-        floor = least(mark.candidate, (SELECT position FROM ready_rows() LIMIT 1));
-END $$;
+-- puts off for as long as it lasts. These keep the hot scans from walking over them. For the outbox,
+-- see core/floors.sql.
 
 -- All of a route's runs carry its epoch, which is part of their indexes. A new epoch leaves every
--- dead entry behind. A route with many runs keeps its epoch: its batches are large enough not to mind.
+-- dead entry behind. A route with over `most` runs keeps its epoch.
 CREATE OR REPLACE FUNCTION {schema}.renew_epoch(its {schema}.route, most integer) RETURNS integer
 LANGUAGE plpgsql {pinned} AS $$
 DECLARE
@@ -46,31 +23,54 @@ BEGIN
         moved := moved + cardinality(places);
         EXIT WHEN NOT EXISTS (SELECT FROM runs_of(its.id, its.epoch));
     END LOOP;
+    DELETE FROM ticket WHERE route = its.id AND epoch = its.epoch; -- moving the runs has made new ones
     UPDATE route SET epoch = its.epoch + 1, epoch_seq = pg_sequence_last_value('last_seq') WHERE id = its.id;
     RETURN moved;
+END $$;
+
+-- How many index entries a look for the route's next run walks over. The first look retires those that it can.
+CREATE OR REPLACE FUNCTION {schema}.entries_in_the_way(its {schema}.route) RETURNS bigint
+LANGUAGE plpgsql {pinned} SET enable_sort = off AS $$
+DECLARE
+    before bigint;
+BEGIN
+    FOR look IN 1..2 LOOP
+        before := pg_stat_get_xact_tuples_returned('run_due'::regclass);
+        PERFORM FROM runs_of(its.id, its.epoch) LIMIT 1;
+    END LOOP;
+    RETURN pg_stat_get_xact_tuples_returned('run_due'::regclass) - before;
 END $$;
 
 -- `after` is how many messages pass between two epochs of a route. It waits long enough for the intake
 -- under way and the workers lined up behind that.
 CREATE OR REPLACE FUNCTION {schema}.tidy(after integer) RETURNS void
-LANGUAGE plpgsql {pinned} SET lock_timeout = '400ms' AS $$
+LANGUAGE plpgsql {pinned} SET lock_timeout = '250ms' AS $$
 DECLARE
     its route;
     budget integer := 4000;
-    logged bigint := pg_sequence_last_value('last_seq');
+    logged bigint := coalesce(pg_sequence_last_value('last_seq'), 0);
+    mark outbox_floor := (SELECT f FROM outbox_floor f);
+    restarted boolean := last_position() < mark.candidate - 1 OR logged < mark.candidate_seq;
 BEGIN
     -- The worker that reported an outage cannot see it end if others deliver all that was waiting.
     UPDATE route r SET unreachable_since = NULL WHERE unreachable_since IS NOT NULL
         AND NOT EXISTS (SELECT FROM runs_of(r.id, r.epoch) WHERE due <= now() OFFSET 0);
-    IF NOT EXISTS (SELECT FROM route WHERE epoch_seq <= logged - after)
-        AND last_position() - (SELECT floor FROM outbox_floor) BETWEEN -1 AND after THEN
+    IF NOT restarted AND NOT EXISTS (SELECT FROM route WHERE epoch_seq <= logged - after)
+        AND last_position() - (SELECT ready FROM floors()) <= after AND logged - mark.floor_seq <= after THEN
         RETURN;
     END IF;
     PERFORM pg_advisory_xact_lock(lock_key('intake'));
     SET LOCAL lock_timeout = '100ms'; -- intake now waits for this
-    PERFORM raise_floor();
+    IF restarted THEN -- behind a pooler, a move to another server needs no new connection
+        PERFORM repair_sequences();
+        PERFORM drop_floors();
+        RETURN;
+    END IF;
+    PERFORM raise_floors();
     FOR its IN SELECT * FROM route WHERE epoch_seq <= logged - after ORDER BY id LOOP
-        budget := budget - renew_epoch(its, budget);
+        EXIT WHEN budget < 0;
+        -- Many runs are worth moving only once an old snapshot has left as many dead entries before them.
+        budget := budget - renew_epoch(its, greatest(budget, least(entries_in_the_way(its), 20000)::integer));
     END LOOP;
 EXCEPTION WHEN lock_not_available THEN
     NULL; -- next time

@@ -10,7 +10,7 @@ CREATE OR REPLACE FUNCTION {schema}.replayable(
     WHERE m.seq > $2 AND m.seq <= $3 AND NOT m.is_copy AND m.routes <> '{}'
         AND (m.topic LIKE ANY((SELECT likes FROM {schema}.route WHERE id = $1)::text[])
             OR m.topic ~ ANY((SELECT regexes FROM {schema}.route WHERE id = $1)::text[]))
-        AND (NOT m.topic ^@ 'django.tasks.'
+        AND (NOT m.topic ^@ ANY(ARRAY(SELECT prefix FROM {schema}.reserved_prefix))
             OR (SELECT {schema}.takes(m.topic, r.likes, r.regexes) FROM {schema}.route r WHERE r.id = $1))
         AND ($5 IS NULL OR {schema}.matches(m.topic, $5, $6))
         AND ($7 IS NULL OR (m.lane = {schema}.lane_of($7) AND m.key = $7))
