@@ -1,7 +1,8 @@
 from collections.abc import Callable, Iterable, Iterator
+from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 import click
 import orjson
@@ -11,11 +12,21 @@ from relay.cli.common import config_option, load_options
 from relay.errors import InvalidMessage
 from relay.payloads import MAX_BYTES, RawJSON
 from relay.producer import Outgoing, enqueue_many
-from relay.producer.columns import columns
 from relay.store.connection import connect
 from relay.store.schema import require_current
 
 BATCH_MESSAGES, BATCH_BYTES = 5000, 4 * 1024 * 1024
+
+
+class Moment(click.ParamType):
+    name = "time"
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> datetime:
+        try:
+            moment = datetime.fromisoformat(value.upper())
+        except ValueError:
+            self.fail(f"{value!r} is not a time such as 2027-01-03T09:00Z.", param, ctx)
+        return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
 
 
 @click.command("send")
@@ -30,18 +41,21 @@ BATCH_MESSAGES, BATCH_BYTES = 5000, 4 * 1024 * 1024
 @click.option("--header", "pairs", multiple=True, metavar="NAME=VALUE", help="May be repeated.")
 @click.option("--delay", metavar="DURATION", help="Deliver after this long, such as 90 or 5m.")
 @click.option("--dedupe-key", help="Drop the message if one with this key came lately.")
+@click.option("--debounce", metavar="NAME", help="Replace the waiting message that has this name.")
+@click.option("--priority", type=click.IntRange(-100, 100), help="Higher starts first. By default 0.")
+@click.option("--tenant", help="Tenants take turns.")
+@click.option("--expires-in", metavar="DURATION", help="Do not start it after this long.")
+@click.option("--expires-at", type=Moment(), help="Do not start it after this time, by default in UTC.")
 @click.option("--json", "as_json", is_flag=True, help="Report as JSON.")
 @config_option
 def command(
     topic: str,
     payload: str | None,
-    key: str | None,
     file: TextIO | None,
     pairs: tuple[str, ...],
-    delay: str | None,
-    dedupe_key: str | None,
     as_json: bool,
     config: Path | None,
+    **options: Any,
 ) -> None:
     """Enqueue one message and print its id, or enqueue a file of them. PAYLOAD is JSON, by default {}.
 
@@ -49,11 +63,12 @@ def command(
     """
     if file and payload is not None:
         raise click.UsageError("Give PAYLOAD or --file, not both.")
-    if file and dedupe_key is not None:
-        raise click.UsageError("--dedupe-key would drop every line of --file but the first. Leave one out.")
-    headers = _headers(pairs)
-    columns(topic, None, key, headers, delay, None, dedupe_key)  # so that no line is blamed for an option
-    message = partial(Outgoing, topic, key=key, headers=headers, delay=delay, dedupe_key=dedupe_key)
+    for name, kept in ("dedupe_key", "first"), ("debounce", "last"):
+        if file and options[name] is not None:
+            flag = name.replace("_", "-")
+            raise click.UsageError(f"--{flag} would drop every line of --file but the {kept}. Leave one out.")
+    message = partial(Outgoing, topic, headers=_headers(pairs), **options)
+    message(None).columns()  # so that no line is blamed for an option
     batches = _batches(file) if file else [[RawJSON("{}" if payload is None else payload)]]
     count, last_id = _enqueue(config, message, batches)
     if as_json:

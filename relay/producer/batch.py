@@ -2,8 +2,9 @@
 
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, fields
 from datetime import datetime
+from operator import attrgetter
 from typing import Any, overload
 from uuid import UUID
 
@@ -17,15 +18,18 @@ from relay.producer.columns import (
     as_uuid,
     columns,
     given_id,
+    headers_text,
     key_text,
     random_ids,
     topic_text,
 )
+from relay.producer.context import carried
 from relay.telemetry.propagation import current_trace, with_trace
 
 MAX_BYTES = 400 * 1024 * 1024  # even with every character escaped, under the 1 GB of one statement
 _SEPARATOR, _NULL = "\x01", "\x02"  # JSON text never holds these
-_UNSET = (None,) * 5
+_NOT_AN_ITEM = "Give a relay.Outgoing or a (topic, payload) pair."
+_UNSET = (None,) * 10
 
 Fields = Sequence[str | None]
 
@@ -43,9 +47,27 @@ class Outgoing:
     delay: Delay | None = None
     deliver_at: datetime | None = None
     dedupe_key: Key | None = None
+    priority: int | None = None
+    tenant: Key | None = None
+    expires_in: Delay | None = None
+    expires_at: datetime | None = None
+    debounce: Key | None = None
 
+    def columns(self, context: Mapping[str, str] | None = None) -> Columns:
+        return columns(self.topic, self.payload, self.key, *_rare_fields(self)[1:], context)
+
+
+_rare_fields = attrgetter(*(field.name for field in fields(Outgoing)[3:]))
 
 Item = Outgoing | tuple[str, object]
+
+
+def as_outgoing(item: Item) -> Outgoing:
+    if isinstance(item, Outgoing):
+        return item
+    if isinstance(item, tuple | list) and len(item) == 2:
+        return Outgoing(*item)
+    raise InvalidMessage(_NOT_AN_ITEM)
 
 
 class Ids(Sequence[UUID]):
@@ -83,7 +105,11 @@ class Batch:
         self._bodies: list[str] = []  # not orjson's bytes, each of which holds on to 4 KB
         self._rare: dict[str, dict[int, str]] = {}  # the other columns, by the message's index
         self._given_ids: dict[int, UUID] = {}
+        self._context = carried()
         self._add_all(items)
+        if self._context:
+            usual = dict.fromkeys(range(len(self)), headers_text(self._context))
+            self._rare["headers"] = usual | self._rare.get("headers", {})
         if trace := current_trace():
             given = self._rare.get("headers", {})
             self._rare["headers"] = {index: with_trace(given.get(index), trace) for index in range(len(self))}
@@ -93,6 +119,9 @@ class Batch:
 
     def __len__(self) -> int:
         return len(self._topics)
+
+    def uses(self, column: str) -> bool:
+        return column in self._rare
 
     def ids(self) -> Ids:
         return Ids(self._ids)
@@ -122,11 +151,11 @@ class Batch:
             try:
                 if isinstance(item, Outgoing):
                     given_topic, payload, key = item.topic, item.payload, item.key
-                    usual = (item.id, item.headers, item.delay, item.deliver_at, item.dedupe_key) == _UNSET
+                    usual = _rare_fields(item) == _UNSET
                 elif isinstance(item, tuple | list) and len(item) == 2:
                     (given_topic, payload), key, usual = item, None, True
                 else:
-                    raise InvalidMessage("Give a relay.Outgoing or a (topic, payload) pair.")
+                    raise InvalidMessage(_NOT_AN_ITEM)
                 if usual and not isinstance(payload, BINARY):
                     if given_topic is not topic or not topic:
                         topic, checked_topic = given_topic, topic_text(given_topic)
@@ -136,37 +165,35 @@ class Batch:
                     topics.append(checked_topic)
                     total += len(body)
                 else:
-                    total += self._add(item if isinstance(item, Outgoing) else Outgoing(*item))
+                    total += self._add(as_outgoing(item))
             except InvalidMessage as error:
                 raise InvalidMessage(f"messages[{len(topics)}]: {error}") from None
             if total > MAX_BYTES:
                 _check_total(total)
 
     def _add(self, item: Outgoing) -> int:
-        row: Columns = columns(
-            item.topic, item.payload, item.key, item.headers, item.delay, item.deliver_at, item.dedupe_key
-        )
+        row = item.columns(self._context)
         index = len(self)
         if item.id is not None:
             self._given_ids[index] = given_id(item.id)
-        fields = {
+        texts = {
             name: value if isinstance(value, str) else "\\x" + value.hex() for name, value in row.items()
         }
-        size = sum(map(len, fields.values()))
-        self._topics.append(fields.pop("topic"))
-        self._keys.append(fields.pop("key", None))
-        self._bodies.append(fields.pop("payload", _NULL))
-        for name, value in fields.items():
+        size = sum(map(len, texts.values()))
+        self._topics.append(texts.pop("topic"))
+        self._keys.append(texts.pop("key", None))
+        self._bodies.append(texts.pop("payload", _NULL))
+        for name, value in texts.items():
             self._rare.setdefault(name, {})[index] = value
         return size
 
 
-def _join(fields: Fields) -> tuple[str, str, str]:
+def _join(texts: Fields) -> tuple[str, str, str]:
     separator, null = _SEPARATOR, _NULL
-    everything = "".join(filter(None, fields))
+    everything = "".join(filter(None, texts))
     if separator in everything or null in everything:
         separator, null = f"<{secrets.token_hex(16)}>", secrets.token_hex(16)
-    return separator.join([null if field is None else field for field in fields]), separator, null
+    return separator.join([null if text is None else text for text in texts]), separator, null
 
 
 def _check_total(size: int) -> None:

@@ -27,13 +27,22 @@ _new, _set, _UNKNOWN = object.__new__, object.__setattr__, SafeUUID.unknown
 def columns(
     topic: str,
     payload: object,
-    key: Key | None,
-    headers: Mapping[str, str] | None,
-    delay: Delay | None,
-    deliver_at: datetime | None,
-    dedupe_key: Key | None,
+    key: Key | None = None,
+    headers: Mapping[str, str] | None = None,
+    delay: Delay | None = None,
+    deliver_at: datetime | None = None,
+    dedupe_key: Key | None = None,
+    priority: int | None = None,
+    tenant: Key | None = None,
+    expires_in: Delay | None = None,
+    expires_at: datetime | None = None,
+    debounce: Key | None = None,
+    context: Mapping[str, str] | None = None,
 ) -> Columns:
-    """Only what was given, since each parameter of a statement costs time."""
+    """Only what was given, since each parameter of a statement costs time.
+
+    `context` holds headers that give way to the message's own.
+    """
     row: Columns = {"topic": topic_text(topic)}
     if isinstance(payload, BINARY):
         row["payload_bytes"] = body = bytes(payload)
@@ -42,16 +51,20 @@ def columns(
         row["payload"] = encode(payload).decode()
     if key is not None:
         row["key"] = key_text(key)
-    if headers is not None:
-        row["headers"] = _headers_text(headers)
+    if headers is not None or tenant is not None or context:
+        row["headers"] = headers_text(headers, tenant, context)
     if dedupe_key is not None:
-        row["dedupe_key"] = dedupe_key_text(dedupe_key)
-    if deliver_at is not None:
-        if delay is not None:
-            raise InvalidMessage("Give delay or deliver_at, not both.")
-        row["deliver_at"] = _time_text(deliver_at)
-    elif delay is not None:
-        row["delay"] = _delay_text(delay)
+        row["dedupe_key"] = name_text(dedupe_key, "dedupe_key")
+    if debounce is not None:
+        if dedupe_key is not None:
+            raise InvalidMessage("Give debounce, which keeps the newest, or dedupe_key, not both.")
+        row["debounce"] = name_text(debounce, "debounce")
+    if priority is not None:
+        row["priority"] = _priority_text(priority)
+    if delay is not None or deliver_at is not None:
+        row |= _moment("delay", delay, "deliver_at", deliver_at)
+    if expires_in is not None or expires_at is not None:
+        row |= _moment("expires_in", expires_in, "expires_at", expires_at)
     return row
 
 
@@ -70,10 +83,10 @@ def key_text(key: Key, what: str = "The key") -> str:
     return _text(what, key, _MAX_KEY)
 
 
-def dedupe_key_text(key: Key) -> str:
-    if key == "":  # usually an unset value, which would make duplicates of unrelated messages
-        raise InvalidMessage("The dedupe_key is empty. Give None for a message that has none.")
-    return key_text(key, "The dedupe_key")
+def name_text(name: Key, argument: str) -> str:
+    if name == "":  # usually an unset value, which would lump unrelated messages together
+        raise InvalidMessage(f"The {argument} is empty. Give None for a message that has none.")
+    return key_text(name, f"The {argument}")
 
 
 def given_id(id: UUID | str) -> UUID:
@@ -121,9 +134,20 @@ def _text(what: str, value: object, limit: int) -> str:
     return value
 
 
-def _headers_text(headers: Mapping[str, str]) -> str:
-    if not isinstance(headers, Mapping):
+def headers_text(
+    headers: Mapping[str, str] | None, tenant: Key | None = None, context: Mapping[str, str] | None = None
+) -> str:
+    if headers is None:
+        headers = {}
+    elif not isinstance(headers, Mapping):
         raise InvalidMessage(f"headers must be a dict of strings, not {type(headers).__name__}.")
+    if tenant is not None:
+        tenant = name_text(tenant, "tenant")
+        if headers.get("tenant", tenant) != tenant:
+            raise InvalidMessage("tenant and the header 'tenant' differ. Give one of them.")
+        headers = {**headers, "tenant": tenant}
+    if context:
+        headers = {**context, **headers}
     checked = {
         _text("A header's name", name, _MAX_HEADERS): _text(f"Header {name[:60]!r}", value, _MAX_HEADERS)
         for name, value in headers.items()
@@ -137,21 +161,36 @@ def _headers_text(headers: Mapping[str, str]) -> str:
     return text.decode()
 
 
-def _time_text(moment: datetime) -> str:
+def _priority_text(priority: int) -> str:
+    if not isinstance(priority, int) or isinstance(priority, bool) or not -100 <= priority <= 100:
+        raise InvalidMessage(f"The priority must be a whole number from -100 to 100, not {priority!r:.60}.")
+    return str(int(priority))
+
+
+def _moment(relative: str, length: Delay | None, absolute: str, moment: datetime | None) -> Columns:
+    """A time that was given in one of two ways, under the name of that argument."""
+    if length is None:
+        return {absolute: _time_text(absolute, moment)}
+    if moment is not None:
+        raise InvalidMessage(f"Give {relative} or {absolute}, not both.")
+    return {relative: _seconds_text(relative, length)}
+
+
+def _time_text(name: str, moment: object) -> str:
     if not isinstance(moment, datetime) or moment.utcoffset() is None:
-        raise InvalidMessage("deliver_at must be a datetime with a time zone, such as datetime.now(UTC).")
+        raise InvalidMessage(f"{name} must be a datetime with a time zone, such as datetime.now(UTC).")
     if not _EARLIEST <= moment < _TOO_LATE:
-        raise InvalidMessage(f"deliver_at is in the year {moment.year}. It must be from 1900 to 8999.")
+        raise InvalidMessage(f"{name} is in the year {moment.year}. It must be from 1900 to 8999.")
     return moment.astimezone(UTC).isoformat()
 
 
-def _delay_text(delay: Delay) -> str:
+def _seconds_text(name: str, duration: Delay) -> str:
     try:
-        length = seconds(delay)
+        length = seconds(duration)
     except (ValueError, TypeError, OverflowError):
         raise InvalidMessage(
-            f"The delay {delay!r:.60} is not a duration. Give seconds, a timedelta or text such as '5m'."
+            f"The {name} {duration!r:.60} is not a duration. Give seconds, a timedelta or text such as '5m'."
         ) from None
     if time.time() + length >= _LATEST_DELAYED:
-        raise InvalidMessage("The delay ends after the year 8998. A number counts seconds.")
+        raise InvalidMessage(f"The {name} ends after the year 8998. A number counts seconds.")
     return f"{length:.6f}"

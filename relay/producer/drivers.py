@@ -1,9 +1,10 @@
 """Runs a statement on whatever connection the caller has, inside the caller's transaction.
 
 A driver is recognised by the name of its class, so none is imported before the caller has done so.
-Each function answers whether a statement that returns rows returned any.
+Each function returns the last column of the statement's first row, or None.
 """
 
+import re
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
@@ -12,25 +13,26 @@ from relay.errors import RelayError
 from relay.producer.statements import RETURNING_PID, Statement
 
 Parameters = tuple[object, ...]
-Run = Callable[[Any, Statement, Parameters], bool]
-AsyncRun = Callable[[Any, Statement, Parameters], Awaitable[bool]]
+Run = Callable[[Any, Statement, Parameters], Any]
+AsyncRun = Callable[[Any, Statement, Parameters], Awaitable[Any]]
 T = TypeVar("T")
+_SINCE_VERSION_2 = re.compile(r'"outbox"|message_group|\.(cancel|supersede|job_outcomes|\w+_schedule)\(')
 
 # psycopg prepares a statement on its sixth use, which fails behind a pooler. A pooler shows itself by
 # announcing a pid that is not the server's, so a connection's first statement also asks for the pid.
 _may_prepare: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
 
 
-def _psycopg(connection: Any, statement: Statement, parameters: Parameters) -> bool:
+def _psycopg(connection: Any, statement: Statement, parameters: Parameters) -> Any:
     cursor, text, prepare, fetch = _psycopg_plan(connection, statement, "Cursor")
     cursor.execute(text, parameters, prepare=prepare)
-    return fetch and _psycopg_learn(connection, cursor.fetchone())
+    return _psycopg_learn(connection, cursor.fetchone()) if fetch else None
 
 
-async def _psycopg_async(connection: Any, statement: Statement, parameters: Parameters) -> bool:
+async def _psycopg_async(connection: Any, statement: Statement, parameters: Parameters) -> Any:
     cursor, text, prepare, fetch = _psycopg_plan(connection, statement, "AsyncCursor")
     await cursor.execute(text, parameters, prepare=prepare)
-    return fetch and _psycopg_learn(connection, await cursor.fetchone())
+    return _psycopg_learn(connection, await cursor.fetchone()) if fetch else None
 
 
 def _psycopg_plan(connection: Any, statement: Statement, kind: str) -> tuple[Any, str, bool | None, bool]:
@@ -44,43 +46,49 @@ def _psycopg_plan(connection: Any, statement: Statement, kind: str) -> tuple[Any
     return cursor, statement.percent, None if may_prepare else False, statement.returns
 
 
-def _psycopg_learn(connection: Any, row: tuple[int] | None) -> bool:
+def _psycopg_learn(connection: Any, row: tuple[Any, ...] | None) -> Any:
     if row is not None:
         _may_prepare[connection] = row[0] == connection.info.backend_pid
-    return row is not None
+    return _last(row)
 
 
-def _cursor(connection: Any, statement: Statement, parameters: Parameters) -> bool:
+def _last(row: Any) -> Any:
+    if row is None:
+        return None
+    return list(row.values())[-1] if isinstance(row, dict) else row[-1]  # psycopg2 may be set to give dicts
+
+
+def _cursor(connection: Any, statement: Statement, parameters: Parameters) -> Any:
     with connection.cursor() as cursor:
         cursor.execute(statement.percent, parameters)
-        return statement.returns and cursor.fetchone() is not None
+        return _last(cursor.fetchone()) if statement.returns else None
 
 
-async def _asyncpg(connection: Any, statement: Statement, parameters: Parameters) -> bool:
-    return await connection.fetchrow(statement.dollar, *parameters) is not None
+async def _asyncpg(connection: Any, statement: Statement, parameters: Parameters) -> Any:
+    return _last(await connection.fetchrow(statement.dollar, *parameters))
 
 
-def _sqlalchemy(connection: Any, statement: Statement, parameters: Parameters) -> bool:
+def _sqlalchemy(connection: Any, statement: Statement, parameters: Parameters) -> Any:
     dialect = connection.dialect
     _require_postgresql(dialect.name)
     text = statement.dollar if dialect.paramstyle == "numeric_dollar" else statement.percent
     result = connection.exec_driver_sql(text, parameters)
-    return statement.returns and result.first() is not None
+    return _last(result.first()) if statement.returns else None
 
 
-def _session(session: Any, statement: Statement, parameters: Parameters) -> bool:
+def _session(session: Any, statement: Statement, parameters: Parameters) -> Any:
     # The changed rows are locked before the message is numbered, so messages follow the order of commits.
     if not session._flushing:  # as it is in a flush event, where another flush is an error
         session.flush()
     return _sqlalchemy(session.connection(), statement, parameters)
 
 
-def _django(connection: Any, statement: Statement, parameters: Parameters) -> bool:
+def _django(connection: Any, statement: Statement, parameters: Parameters) -> Any:
     _require_postgresql(connection.vendor)
     return _cursor(connection, statement, parameters)
 
 
-async def _django_async(connection: Any, statement: Statement, parameters: Parameters) -> bool:
+async def _django_async(connection: Any, statement: Statement, parameters: Parameters) -> Any:
     from asgiref.sync import sync_to_async
     from django.db import connections
 
@@ -117,7 +125,7 @@ _plain_by_class: dict[type, Run] = {}
 _async_by_class: dict[type, AsyncRun] = {}
 
 
-def run(connection: Any, statement: Statement, parameters: Parameters) -> bool:
+def run(connection: Any, statement: Statement, parameters: Parameters) -> Any:
     kind = connection.__class__  # not type(): a tracing proxy passes for what it wraps
     driver = _plain_by_class.get(kind) or _plain_by_class.setdefault(kind, _find(kind, _PLAIN))
     try:
@@ -127,7 +135,7 @@ def run(connection: Any, statement: Statement, parameters: Parameters) -> bool:
         raise
 
 
-async def arun(connection: Any, statement: Statement, parameters: Parameters) -> bool:
+async def arun(connection: Any, statement: Statement, parameters: Parameters) -> Any:
     kind = connection.__class__
     driver = _async_by_class.get(kind) or _async_by_class.setdefault(kind, _find(kind, _ASYNC))
     try:
@@ -156,6 +164,9 @@ def _add_hint(error: Exception) -> None:
     """The error stays the driver's own, which the caller may be catching."""
     for cause in (error, error.__cause__):
         state = getattr(cause, "sqlstate", None) or getattr(cause, "pgcode", None)
-        if state in ("42P01", "3F000") and "outbox" in str(cause):
+        if state == "3F000" or (state == "42P01" and "outbox" in str(cause)):
             error.add_note("Run `relay migrate`, or name the outbox's schema in RELAY_SCHEMA or schema=.")
+            return
+        if state in ("42703", "42883", "42P01") and _SINCE_VERSION_2.search(str(cause).partition("\n")[0]):
+            error.add_note("The relay's schema is missing, or older than this release. Run `relay migrate`.")
             return

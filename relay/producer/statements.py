@@ -20,17 +20,24 @@ _VALUES = {
     "payload": "{}::text::json",
     "payload_bytes": "{}::bytea",
     "deliver_at": "{}::text::timestamptz",
-    "delay": "clock_timestamp() + {}::text::float8 * interval '1 second'",  # the database's clock
+    "priority": "{}::text::smallint",
+    "expires_at": "{}::text::timestamptz",
+    "debounce": "{}::text",
+    "watch": "{}::text::uuid",
+    "size": "{}::text::integer",
+    "delay": "{}::text::float8 * interval '1 second'",
+    "expires_in": "{}::text::float8 * interval '1 second'",
 }
+_COUNTED_FROM_NOW = {"delay": "deliver_at", "expires_in": "expires_at"}  # on the database's clock
 _WAITING = "deliver_at > created_at"
-_TABLE = "{}"
+_TABLE = "{schema}.outbox"
 RETURNING_PID = " RETURNING pg_backend_pid()"
 
 
 class Statement(NamedTuple):
     percent: str  # with %s for each parameter
     dollar: str  # with $1, $2, ...
-    returns: bool  # ends in RETURNING_PID, and so answers with a row for each row that it changed
+    returns: bool  # answers with rows, whose first column is the server's pid
 
 
 def default_schema() -> str:
@@ -39,37 +46,39 @@ def default_schema() -> str:
 
 @lru_cache(maxsize=1024)
 def insert(schema: str, *names: str) -> Statement:
-    values = _values(names)
-    return _statement(
-        schema, f"INSERT INTO {_TABLE} ({', '.join(values)}) VALUES ({', '.join(values.values())})"
-    )
+    if "debounce" in names:
+        return _statement(schema, _insert_from(dict.fromkeys(names, "{}::text") | _bytes_among(names)))
+    return _statement(schema, _insert_values(_TABLE, _values(names)))
 
 
 @lru_cache(maxsize=256)
-def insert_many(schema: str, *names: str) -> Statement:
+def insert_many(schema: str, names: tuple[str, ...], then: tuple[str, ...] = ()) -> Statement:
     """Takes three parameters a column: its fields joined, their separator, and the field that means NULL.
 
-    The column `same_topic` takes one: the topic of every message.
+    A column named `same_...` takes one, for every message. Those of the group's `then` come first.
     Nearly as quick as COPY, and it also works in a pipeline, under row security and through any ORM.
     """
     fields = "string_to_array({}::text, {}::text, {}::text)"
     split = f"unnest(coalesce(nullif({fields}, ARRAY[]::text[]), ARRAY['']))"  # no text is one empty field
-    sources = {name.removeprefix("same_"): "{}::text" if name == "same_topic" else split for name in names}
-    values = {name: _VALUES[name].format(name) for name in sources}
-    if delayed := values.pop("delay", None):
-        values["deliver_at"] = f"coalesce({values.get('deliver_at', 'NULL')}, {delayed})"
-    return _statement(
-        schema,
-        f"INSERT INTO {_TABLE} ({', '.join(values)}) SELECT {', '.join(values.values())} "
-        f"FROM (SELECT {', '.join(f'{source} AS {name}' for name, source in sources.items())}) given",
+    parts = _insert_from(
+        {n.removeprefix("same_"): "{}::text" if n.startswith("same_") else split for n in names}
     )
+    if not then:
+        return _statement(schema, parts)
+    group = _insert_values("{schema}.message_group", {name: _VALUES[name] for name in then})
+    return _statement(schema, f"WITH whole AS ({group}) {parts}" if names else group)
 
 
 @lru_cache(maxsize=256)
-def delete(schema: str, by: str) -> Statement:
-    return _statement(
-        schema, f"DELETE FROM {_TABLE} WHERE {_WAITING} AND {by} = {_VALUES[by]}{RETURNING_PID}"
-    )
+def select(schema: str, value: str) -> Statement:
+    """`value` names the schema as {schema}, and each parameter as {}::text."""
+    return _statement(schema, f"SELECT pg_backend_pid(), {value}", returns=True)
+
+
+@lru_cache(maxsize=256)
+def delete_by_dedupe_key(schema: str) -> Statement:
+    where = f"{_WAITING} AND dedupe_key = {_VALUES['dedupe_key']}"
+    return _statement(schema, f"DELETE FROM {_TABLE} WHERE {where}{RETURNING_PID}", returns=True)
 
 
 @lru_cache(maxsize=256)
@@ -83,24 +92,50 @@ def update(schema: str, by: str, *names: str) -> Statement:
         soonest = "clock_timestamp(), created_at + interval '1 microsecond'"
         values["deliver_at"] = f"greatest({values['deliver_at']}, {soonest})"
     changes = ", ".join(f"{column} = {value}" for column, value in values.items())
-    return _statement(
-        schema, f"UPDATE {_TABLE} SET {changes} WHERE {_WAITING} AND {by} = {_VALUES[by]}{RETURNING_PID}"
+    where = f"{_WAITING} AND {by} = {_VALUES[by]}"
+    return _statement(schema, f"UPDATE {_TABLE} SET {changes} WHERE {where}{RETURNING_PID}", returns=True)
+
+
+def _values(names: Iterable[str], *, named: bool = False) -> dict[str, str]:
+    """Each column's expression: of a parameter, or if `named` of the field that has the argument's name."""
+    values: dict[str, str] = {}
+    for name in names:
+        column, value = name, _VALUES[name].format(name if named else "{}")
+        if name in _COUNTED_FROM_NOW:
+            column, value = _COUNTED_FROM_NOW[name], f"clock_timestamp() + {value}"
+        values[column] = f"coalesce({values[column]}, {value})" if column in values else value
+    return values
+
+
+def _bytes_among(names: Iterable[str]) -> dict[str, str]:
+    return {name: _VALUES[name] for name in names if name == "payload_bytes"}
+
+
+def _insert_values(table: str, values: dict[str, str]) -> str:
+    return f"INSERT INTO {table} ({', '.join(values)}) VALUES ({', '.join(values.values())})"
+
+
+def _insert_from(sources: dict[str, str]) -> str:
+    values = _values(sources, named=True)
+    if "priority" in values:
+        values["priority"] = f"coalesce({values['priority']}, 0)"
+    if "debounce" in values:
+        values["debounce"] = f"{{schema}}.supersede(topic, {values.get('headers', 'NULL')}, debounce)"
+    return (
+        f"INSERT INTO {_TABLE} ({', '.join(values)}) SELECT {', '.join(values.values())} "
+        f"FROM (SELECT {', '.join(f'{source} AS {name}' for name, source in sources.items())}) given"
     )
 
 
-def _values(names: Iterable[str]) -> dict[str, str]:
-    return {"deliver_at" if name == "delay" else name: _VALUES[name] for name in names}
-
-
-def _statement(schema: str, template: str) -> Statement:
-    """The template's first {} is the table, and the others are parameters."""
+def _statement(schema: str, template: str, *, returns: bool = False) -> Statement:
+    """Each {} of the template is a parameter."""
     if not isinstance(schema, str) or not 0 < len(schema.encode()) <= 63 or "\0" in schema:
         raise RelayError(f"{schema!r:.80} cannot name a schema. Give 1 to 63 bytes of text.")
-    table = '"' + schema.replace('"', '""') + '".outbox'
-    numbers = range(1, template.count("{}"))
+    quoted = '"' + schema.replace('"', '""') + '"'
+    numbers = range(1, template.count("{}") + 1)
     untyped = template.replace("{}::text", "{}")  # these drivers leave a string's type open: one cast less
     return Statement(
-        untyped.format(table.replace("%", "%%"), *("%s" for _ in numbers)),
-        template.format(table, *(f"${number}" for number in numbers)),
-        template.endswith(RETURNING_PID),
+        untyped.format(*("%s" for _ in numbers), schema=quoted.replace("%", "%%")),
+        template.format(*(f"${number}" for number in numbers), schema=quoted),
+        returns,
     )

@@ -56,7 +56,7 @@ class Schedule:
         elif isinstance(payload, bytes | bytearray | memoryview):
             raise ValueError("payload must be something that JSON can hold, not bytes")
         headers = {"schedule": self.name, "scheduled-at": moment} | dict(sorted(options.headers.items()))
-        return columns(self.topic, payload, options.key, headers, None, None, None)
+        return columns(self.topic, payload, options.key, headers)
 
 
 def default_topic(name: str) -> str:

@@ -83,7 +83,7 @@ def test_the_sqlalchemy_examples_enqueue_and_handle(db, database_url):
 
 @pytest.mark.parametrize("driver", ["psycopg", "psycopg2", "offline"])
 def test_the_alembic_recipe_makes_what_relay_migrate_makes(driver, db, empty_url):
-    assert latest_version() == 1, "Raise --to in docs/sqlalchemy.md, and add a revision to the example."
+    assert latest_version() == 2, "Raise --to in docs/sqlalchemy.md, and add a revision to the example."
     names = {}
     exec(code_blocks("sqlalchemy.md", "python")[-1], names)
     if driver == "offline":

@@ -206,7 +206,7 @@ def test_settings_overrule_the_code(tmp_path):
 def test_a_command_without_the_app_passes_over_the_settings_of_its_crons(tmp_path):
     app = relay.App()
     app.skip_handlers = True
-    assert not checked(tmp_path, '[schedules.sweep]\ntimezone = "Europe/Oslo"', app).schedules
+    assert not schedules_of(checked(tmp_path, '[schedules.sweep]\ntimezone = "Europe/Oslo"', app).setup)
 
 
 def test_a_host_with_no_schedules_or_sources_imports_none_of_their_code(tmp_path):
