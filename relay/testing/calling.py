@@ -21,6 +21,7 @@ T = TypeVar("T")
 class Caller:
     def __init__(self, scopes: Scopes, routing: Routing, thread: ThreadPoolExecutor) -> None:
         self.calls: dict[str, Call] = {r.name: call_for(r, routing, scopes) for r in routing.routes}
+        self.scopes = scopes
         self._thread = thread
 
     async def call(self, route: Route, messages: list[Message]) -> object:

@@ -14,13 +14,13 @@ from uuid import UUID
 from pool.extras import how_to_install
 from relay.app import App
 from relay.errors import Reject, RelayError
+from relay.failures import describe as describe_error
 from relay.message import Message
 from relay.producer.batch import Item, Outgoing
 from relay.producer.columns import columns, given_id
 from relay.routing.handlers import Handler
 from relay.testing.calling import Caller, blocking, new_caller
 from relay.testing.outbox import describe
-from relay.worker.verdict import describe as describe_error
 
 try:
     import hypothesis

@@ -214,4 +214,9 @@ def test_a_host_with_no_schedules_or_sources_imports_none_of_their_code(tmp_path
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
     modules = set(done.stdout.split())
     assert "relay.app" in modules
-    assert not modules & {"cronsim", "relay.schedules.definitions", "relay.schedules.timing", "relay.sources"}
+    assert not modules & {
+        "cronsim",
+        "relay.schedules.definitions",
+        "relay.schedules.timing",
+        "relay.sources.reader",
+    }

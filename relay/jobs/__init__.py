@@ -1,0 +1,1 @@
+"""Results, progress, checkpoints and groups. `docs/jobs.md` describes them."""
