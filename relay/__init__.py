@@ -74,6 +74,8 @@ __all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
+    if name == "schedules":
+        return import_module("relay.schedules")
     if name not in _HOMES:
         raise AttributeError(f"module 'relay' has no attribute {name!r}")
     value = globals()[name] = getattr(import_module(f"relay.{_HOMES[name]}"), name)

@@ -16,6 +16,9 @@ from relay.store.connection import connect
 from relay.store.schema import require_current
 
 BATCH_MESSAGES, BATCH_BYTES = 5000, 4 * 1024 * 1024
+header_option = click.option(
+    "--header", "pairs", multiple=True, metavar="NAME=VALUE", help="May be repeated."
+)
 
 
 class Moment(click.ParamType):
@@ -38,7 +41,7 @@ class Moment(click.ParamType):
     type=click.File(encoding="utf-8-sig", errors="surrogateescape"),  # a bad byte is named with its line
     help="JSON Lines: one payload a line, all in one transaction. - reads standard input.",
 )
-@click.option("--header", "pairs", multiple=True, metavar="NAME=VALUE", help="May be repeated.")
+@header_option
 @click.option("--delay", metavar="DURATION", help="Deliver after this long, such as 90 or 5m.")
 @click.option("--dedupe-key", help="Drop the message if one with this key came lately.")
 @click.option("--debounce", metavar="NAME", help="Replace the waiting message that has this name.")
@@ -67,7 +70,7 @@ def command(
         if file and options[name] is not None:
             flag = name.replace("_", "-")
             raise click.UsageError(f"--{flag} would drop every line of --file but the {kept}. Leave one out.")
-    message = partial(Outgoing, topic, headers=_headers(pairs), **options)
+    message = partial(Outgoing, topic, headers=headers_from(pairs), **options)
     message(None).columns()  # so that no line is blamed for an option
     batches = _batches(file) if file else [[RawJSON("{}" if payload is None else payload)]]
     count, last_id = _enqueue(config, message, batches)
@@ -94,7 +97,7 @@ def _enqueue(
     return count, last_id
 
 
-def _headers(pairs: tuple[str, ...]) -> dict[str, str] | None:
+def headers_from(pairs: tuple[str, ...]) -> dict[str, str] | None:
     headers = {}
     for pair in pairs:
         name, equals, value = pair.partition("=")

@@ -74,6 +74,12 @@ async def aresult(
     return outcome
 
 
+def outcomes(connection: object, id: UUID | str, *, schema: str | None = None) -> list[Outcome]:
+    """One for each route that has the message."""
+    question = _Question(id, None, schema)
+    return question.read_all(run(connection, *question.statement()))
+
+
 def _pauses(wait: Delay) -> Iterator[float]:
     """Before each look. They grow with the time waited, so a quick job's answer is quick too."""
     began, length = time.monotonic(), seconds(wait)
@@ -88,26 +94,37 @@ class _Question:
         self._route = route
         self._statement = statements.select(schema or default_schema(), _OUTCOMES)
         self._seq: str | None = None  # spares later looks the search of the log
+        self._tracked: set[str] = set()
 
     def statement(self) -> tuple[Statement, Parameters]:
         return self._statement, (self._id.hex, self._seq)
 
-    def read(self, answer: str | None) -> Outcome:
+    def read_all(self, answer: str | None) -> list[Outcome]:
         if answer is None:
             raise UnknownMessage(
                 f"No message {self._id} is known. It is not committed, was erased, or is past its retention."
             )
-        row = self._choose(decode(answer.encode()))
-        self._seq = row["seq"] and str(row["seq"])
-        progress = None if row["progress"] is None else float(row["progress"])
-        return Outcome(row["state"], row["value"], progress, row["error"], row["route"])
+        rows = decode(answer.encode())
+        self._seq = rows[0]["seq"] and str(rows[0]["seq"])
+        self._tracked = {row["route"] for row in rows if row["tracked"]}
+        return [
+            Outcome(
+                r["state"],
+                r["value"],
+                None if r["progress"] is None else float(r["progress"]),
+                r["error"],
+                r["route"],
+            )
+            for r in rows
+        ]
 
-    def _choose(self, rows: list[dict[str, Any]]) -> dict[str, Any]:
+    def read(self, answer: str | None) -> Outcome:
+        everywhere = self.read_all(answer)
         if self._route is None:
-            fitting = [row for row in rows if row["tracked"]] or rows
+            fitting = [outcome for outcome in everywhere if outcome.route in self._tracked] or everywhere
         else:
-            fitting = [row for row in rows if row["route"] in (self._route, None)]
+            fitting = [outcome for outcome in everywhere if outcome.route in (self._route, None)]
         if len(fitting) == 1:
             return fitting[0]
-        names = ", ".join(sorted(row["route"] for row in fitting or rows))
-        raise RelayError(f"Message {self._id} went to the routes {names}. Name one of them with route=.")
+        names = ", ".join(sorted(str(outcome.route) for outcome in fitting or everywhere))
+        raise RelayError(f"Message {self._id} went to {names}. Name one of those routes with route=.")

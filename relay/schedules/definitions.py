@@ -10,20 +10,25 @@ from typing import Any
 import orjson
 
 from pool import Duration, Settings, SettingsError
-from relay.producer.columns import Columns, columns
+from relay.payloads import RawJSON
+from relay.producer import Outgoing
 from relay.routing.routes import check_name, pass_over
-from relay.schedules.timing import Cron, Interval, time_zone
+from relay.schedules.timing import timing
 
 
 @dataclass(frozen=True)
 class ScheduleOptions:
     cron: str | None = None
     every: Duration | None = None
-    timezone: str = "UTC"
+    timezone: str | None = None
     topic: str | None = None
     key: str | None = None
     payload: Any = None
     headers: dict[str, str] = field(default_factory=dict)
+    priority: int | None = None
+    tenant: str | None = None
+    expires_in: Duration | None = None
+    overlap: bool = True
     enabled: bool = True
 
 
@@ -33,30 +38,41 @@ class Schedule:
         self.name = name
         self.topic = default_topic(name) if options.topic is None else options.topic
         self._options = options
-        zone = time_zone(options.timezone)
-        self.timing: Cron | Interval
-        if options.cron and options.every is None:
-            self.timing = Cron(options.cron, zone)
-        elif options.every is not None and not options.cron:
-            self.timing = Interval(options.every)
-        else:
-            raise ValueError('set either cron = "0 3 * * *" or every = "10m", and not both')
-        self._sample = self.message(datetime(2000, 1, 1, microsecond=1, tzinfo=UTC))
+        self.overlap = options.overlap
+        self.timing = timing(options.cron, options.every, options.timezone)
+        self._sample = self.message(datetime(2000, 1, 1, microsecond=1, tzinfo=UTC)).columns()
 
     @cached_property
     def fingerprint(self) -> str:
-        definition = orjson.dumps([self.timing.text, self._sample], option=orjson.OPT_SORT_KEYS)
-        return sha256(definition).hexdigest()[:16]
+        parts = [self.timing.text, self._sample, *([] if self.overlap else ["no overlap"])]
+        return sha256(orjson.dumps(parts, option=orjson.OPT_SORT_KEYS)).hexdigest()[:16]
 
-    def message(self, due_at: datetime) -> Columns:
+    def message(self, due_at: datetime) -> Outgoing:
         options, moment = self._options, due_at.astimezone(UTC).isoformat()
         payload = options.payload
         if payload is None:
             payload = {"schedule": self.name, "scheduled_at": moment}
         elif isinstance(payload, bytes | bytearray | memoryview):
             raise ValueError("payload must be something that JSON can hold, not bytes")
-        headers = {"schedule": self.name, "scheduled-at": moment} | dict(sorted(options.headers.items()))
-        return columns(self.topic, payload, options.key, headers)
+        return Outgoing(
+            self.topic,
+            payload,
+            key=options.key,
+            headers={"schedule": self.name, "scheduled-at": moment} | dict(sorted(options.headers.items())),
+            priority=options.priority,
+            tenant=options.tenant,
+            expires_in=options.expires_in,
+        )
+
+
+def stored_schedule(name: str, definition: Mapping[str, Any]) -> Schedule:
+    """From the column `definition`, where the payload is JSON text. Raises ValueError."""
+    try:
+        check_name(name, "schedule")
+        payload = RawJSON(definition["payload"]) if "payload" in definition else None
+        return Schedule(name, ScheduleOptions(**{**definition, "payload": payload}))
+    except (SettingsError, TypeError, AttributeError) as error:
+        raise ValueError(str(error)) from None
 
 
 def default_topic(name: str) -> str:
@@ -71,7 +87,7 @@ def build_schedules(
     for name in dict.fromkeys([*from_code, *settings.names("schedules", known=from_code)]):
         check_name(name, "schedule")
         path, defaults = f"schedules.{name}", dict(from_code.get(name, {}))
-        if any(settings.get(f"{path}.{timing}") is not None for timing in ("cron", "every")):
+        if any(settings.get(f"{path}.{kind}") is not None for kind in ("cron", "every")):
             defaults.pop("cron", None)
             defaults.pop("every", None)
         elif skip_handlers and name not in from_code:

@@ -4,25 +4,19 @@ from datetime import UTC, datetime, timedelta, tzinfo
 from difflib import get_close_matches
 from zoneinfo import ZoneInfo, available_timezones
 
-SHORTEST_INTERVAL = 0.1
+from pool import parse_duration
+from relay.schedules import dialects
+
+SHORTEST_INTERVAL, LONGEST_INTERVAL = 0.1, 100 * 365 * 86_400.0
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_NICKNAMES = {
-    "@hourly": "0 * * * *",
-    "@daily": "0 0 * * *",
-    "@midnight": "0 0 * * *",
-    "@weekly": "0 0 * * 0",
-    "@monthly": "0 0 1 * *",
-    "@yearly": "0 0 1 1 *",
-    "@annually": "0 0 1 1 *",
-}
 
 
 class Interval:
     """Counted from 1970, so that every host has the same grid and a restart does not shift it."""
 
     def __init__(self, seconds: float) -> None:
-        if seconds < SHORTEST_INTERVAL:
-            raise ValueError("every must be at least 100ms")
+        if not SHORTEST_INTERVAL <= seconds <= LONGEST_INTERVAL:
+            raise ValueError("every must be at least 100ms, and at most 100 years")
         self._step = timedelta(seconds=seconds)
         self.text = f"every {seconds:.12g} s"
 
@@ -34,14 +28,9 @@ class Cron:
     def __init__(self, expression: str, zone: tzinfo) -> None:
         from cronsim import CronSimError
 
-        fields = _NICKNAMES.get(expression.strip().lower(), expression).split()
-        if len(fields) != 5:
-            raise ValueError(
-                'cron must have five fields, as in "0 3 * * *": minute, hour, day, month and weekday. '
-                'For seconds, use every = "10s"'
-            )
+        fields = dialects.read(expression).fields
         self._expression, self._zone = " ".join(fields), zone
-        self._follows_clock = fields[0].startswith("*") or fields[1].startswith("*")  # Debian's rule
+        self._follows_clock = fields[-5].startswith("*") or fields[-4].startswith("*")  # Debian's rule
         self.text = f"{self._expression} {zone}"
         try:
             self.after(datetime.now(UTC))
@@ -71,6 +60,21 @@ class Cron:
         """When the clock shows this, first and last. For a reading that it skips, they come reversed."""
         local = reading.replace(tzinfo=self._zone, fold=0)
         return local.astimezone(UTC), local.replace(fold=1).astimezone(UTC)
+
+
+def timing(cron: str | None, every: float | None, timezone: str | None) -> Cron | Interval:
+    """Raises ValueError."""
+    zone = time_zone(timezone or "UTC")
+    if bool(cron) == (every is not None):
+        raise ValueError('set either cron = "0 3 * * *" or every = "10m", and not both')
+    if not cron:
+        return Interval(every or 0.0)
+    reading = dialects.read(cron)
+    if reading.every is not None:
+        return Interval(parse_duration(reading.every))
+    if reading.timezone and timezone and time_zone(reading.timezone) != zone:
+        raise ValueError("cron and timezone name different time zones. Leave one out")
+    return Cron(cron, time_zone(reading.timezone) if reading.timezone else zone)
 
 
 def time_zone(name: str) -> tzinfo:

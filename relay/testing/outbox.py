@@ -1,18 +1,17 @@
 """An app's outbox, as a test sees it."""
 
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from fnmatch import fnmatchcase
 from typing import Any, Self
 
-import orjson
 import psycopg
 
 from relay.app import App
 from relay.errors import Pause, Reject, RelayError, Retry, Unreachable, seconds
 from relay.message import Message
-from relay.payloads import RawJSON, decode, encode
+from relay.payloads import decode, encode
 from relay.producer import Outgoing, enqueue_many
 from relay.producer.columns import BINARY, Delay, Key, key_text
 from relay.routing.routes import definitions
@@ -131,11 +130,13 @@ class Outbox:
                     raise RelayError(
                         f"{schedule.name} would occur over {MOST_OCCURRENCES:,} times. Advance less."
                     )
-                row: Any = schedule.message(moment)
-                payload, headers = RawJSON(row["payload"]), orjson.loads(row["headers"])
-                yield Outgoing(
-                    row["topic"], payload, key=row.get("key"), headers=headers, delay=moment - self.now
+                message, delay = schedule.message(moment), moment - self.now
+                life = (
+                    None
+                    if message.expires_in is None
+                    else delay.total_seconds() + seconds(message.expires_in)
                 )
+                yield replace(message, delay=delay, expires_in=life)
 
     def _point_app_here(self) -> None:
         """This also builds the routes anew, so no destination keeps a connection from another loop."""

@@ -1,0 +1,96 @@
+-- A group's parts share a `watch`, for which the core records how each ends.
+
+-- One statement, since intake moves a part from the first table to the second.
+CREATE OR REPLACE FUNCTION {schema}.has_open_parts(its_watch uuid) RETURNS boolean
+LANGUAGE plpgsql STABLE {pinned} AS $$
+BEGIN
+    RETURN EXISTS (SELECT FROM watched WHERE watch = its_watch AND ending IS NULL)
+        OR EXISTS (SELECT FROM outbox WHERE watch = its_watch);
+END $$;
+
+-- What follows a group. A part that was deleted from the outbox by hand counts as failed.
+CREATE OR REPLACE FUNCTION {schema}.then_of(whole {schema}.message_group) RETURNS {schema}.outbox
+LANGUAGE plpgsql {pinned} AS $$
+DECLARE
+    next outbox;
+BEGIN
+    SELECT whole.id, whole.topic, whole.key, whole.dedupe_key, whole.debounce, whole.payload, whole.payload_bytes,
+        coalesce(whole.priority, 0), coalesce(whole.deliver_at, clock_timestamp() + whole.delay),
+        coalesce(whole.expires_at, clock_timestamp() + whole.expires_in),
+        coalesce(whole.headers, '{}') || jsonb_build_object(
+            'group-succeeded', whole.succeeded::text, 'group-failed', greatest(whole.size - whole.succeeded, 0)::text)
+    INTO next.id, next.topic, next.key, next.dedupe_key, next.debounce, next.payload, next.payload_bytes,
+        next.priority, next.deliver_at, next.expires_at, next.headers;
+    RETURN next;
+END $$;
+
+-- Refuses now a message that the outbox would refuse later, when nobody could be told.
+CREATE OR REPLACE FUNCTION {schema}.check_then() RETURNS trigger LANGUAGE plpgsql {pinned} AS $$
+DECLARE
+    longest message_group := NEW;
+BEGIN
+    longest.succeeded := 1e9;
+    longest.size := 2e9;
+    PERFORM obeys_outbox_rules(then_of(longest));
+    RETURN NEW;
+END $$;
+CREATE OR REPLACE TRIGGER check_then BEFORE INSERT ON {schema}.message_group FOR EACH ROW
+    WHEN (NEW.topic IS NOT NULL) EXECUTE FUNCTION {schema}.check_then();
+
+-- Looks at the next `step` groups from `at_watch`, which it moves on, to NULL at the end. Whoever deletes
+-- a group enqueues its message in the same transaction, so that happens once.
+CREATE OR REPLACE FUNCTION {schema}.advance_groups(
+    INOUT at_watch uuid, step integer, OUT any_open boolean, OUT ended integer
+) LANGUAGE plpgsql {pinned} AS $$
+DECLARE
+    watches uuid[] := ARRAY(
+        SELECT watch FROM message_group WHERE watch >= coalesce(at_watch, '00000000-0000-0000-0000-000000000000')
+        ORDER BY watch LIMIT step + 1);
+    rows_left integer := 20 * step;
+    whole message_group;
+    next outbox;
+    last_part bigint;
+    counted integer;
+    good integer;
+BEGIN
+    any_open := watches <> '{}';
+    ended := 0;
+    FOREACH at_watch IN ARRAY watches[:step] LOOP
+        CONTINUE WHEN has_open_parts(at_watch);
+        SELECT * INTO whole FROM message_group WHERE watch = at_watch FOR UPDATE SKIP LOCKED;
+        CONTINUE WHEN NOT FOUND;
+        last_part := (SELECT part FROM watched WHERE watch = at_watch ORDER BY part OFFSET rows_left LIMIT 1);
+        WITH gone AS (
+            DELETE FROM watched WHERE watch = at_watch AND part <= coalesce(last_part, (1::bigint << 62))
+            RETURNING part, ending
+        )
+        SELECT coalesce(sum(routes), 0), count(*) FILTER (WHERE is_good) INTO counted, good FROM (
+            SELECT count(*) AS routes, bool_and(ending IN ('delivered', 'duplicate')) AS is_good FROM gone GROUP BY part
+        ) parts;
+        whole.succeeded := whole.succeeded + good;
+        IF last_part IS NOT NULL THEN -- the next call counts on
+            UPDATE message_group SET succeeded = whole.succeeded WHERE watch = at_watch;
+            RETURN;
+        END IF;
+        DELETE FROM message_group WHERE watch = at_watch;
+        IF whole.topic IS NOT NULL THEN
+            next := then_of(whole);
+            INSERT INTO outbox (
+                id, topic, key, dedupe_key, debounce, headers, payload, payload_bytes, priority, deliver_at, expires_at)
+            VALUES (next.id, next.topic, next.key, next.dedupe_key, next.debounce, next.headers, next.payload,
+                next.payload_bytes, next.priority, next.deliver_at, next.expires_at);
+        END IF;
+        ended := ended + 1;
+        rows_left := greatest(rows_left - counted, 0);
+    END LOOP;
+    at_watch := watches[step + 1];
+END $$;
+
+-- The groups go on being counted, and nothing follows them.
+CREATE OR REPLACE FUNCTION {schema}.drop_thens(watches uuid[]) RETURNS bigint LANGUAGE sql {pinned} AS $$
+    WITH emptied AS (
+        UPDATE {schema}.message_group
+        SET topic = NULL, key = NULL, dedupe_key = NULL, debounce = NULL, headers = NULL, payload = NULL, payload_bytes = NULL
+        WHERE watch = ANY(watches) AND topic IS NOT NULL RETURNING 1)
+    SELECT count(*) FROM emptied
+$$;
