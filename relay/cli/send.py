@@ -21,15 +21,9 @@ header_option = click.option(
 )
 
 
-class Moment(click.ParamType):
-    name = "time"
-
-    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> datetime:
-        try:
-            moment = datetime.fromisoformat(value.upper())
-        except ValueError:
-            self.fail(f"{value!r} is not a time such as 2027-01-03T09:00Z.", param, ctx)
-        return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+def _moment(text: str) -> datetime:
+    moment = datetime.fromisoformat(text.upper())
+    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
 
 
 @click.command("send")
@@ -48,7 +42,7 @@ class Moment(click.ParamType):
 @click.option("--priority", type=click.IntRange(-100, 100), help="Higher starts first. By default 0.")
 @click.option("--tenant", help="Tenants take turns.")
 @click.option("--expires-in", metavar="DURATION", help="Do not start it after this long.")
-@click.option("--expires-at", type=Moment(), help="Do not start it after this time, by default in UTC.")
+@click.option("--expires-at", type=_moment, metavar="TIME", help="The same, as a time: 2027-01-03T09:00Z.")
 @click.option("--json", "as_json", is_flag=True, help="Report as JSON.")
 @config_option
 def command(
@@ -70,7 +64,7 @@ def command(
         if file and options[name] is not None:
             flag = name.replace("_", "-")
             raise click.UsageError(f"--{flag} would drop every line of --file but the {kept}. Leave one out.")
-    message = partial(Outgoing, topic, headers=headers_from(pairs), **options)
+    message: Callable[[object], Outgoing] = partial(Outgoing, topic, headers=headers_from(pairs), **options)
     message(None).columns()  # so that no line is blamed for an option
     batches = _batches(file) if file else [[RawJSON("{}" if payload is None else payload)]]
     count, last_id = _enqueue(config, message, batches)

@@ -57,7 +57,8 @@ class Tracker:
     async def write(self, database: Database) -> None:
         left = len(self._results)
         while left:
-            some, size = [], 0
+            some: list[Result] = []
+            size = 0
             while len(some) < left and size < BYTES_A_WRITE:
                 some.append(result := self._results.popleft())
                 size += len(result.text)

@@ -64,7 +64,9 @@ def _provide(setup: Setup) -> None:
     from relay.jobs.link import Link, open_link
     from relay.jobs.starting import current_job
     from relay.jobs.tracking import Tracker, open_tracker
+    from relay.worker.settling import BeforeSettle
 
+    setup.host.singleton(BeforeSettle)
     setup.host.singleton(Link, open_link)
     setup.host.singleton(Tracker, open_tracker)
     setup.host.scoped(Job, current_job)

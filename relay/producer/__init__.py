@@ -55,7 +55,7 @@ def enqueue(
     raises InvalidMessage before any SQL, so the transaction survives.
     """
     rest = priority, tenant, expires_in, expires_at, debounce
-    row = columns(topic, payload, key, headers, delay, deliver_at, dedupe_key, *rest, carried())
+    row = columns(topic, payload, key, headers, delay, deliver_at, dedupe_key, *rest, context=carried())
     id, statement, parameters = _insert(row, id, schema)
     run(connection, statement, parameters)
     return id
@@ -81,7 +81,7 @@ async def aenqueue(
 ) -> UUID:
     """`enqueue` on an async connection."""
     rest = priority, tenant, expires_in, expires_at, debounce
-    row = columns(topic, payload, key, headers, delay, deliver_at, dedupe_key, *rest, carried())
+    row = columns(topic, payload, key, headers, delay, deliver_at, dedupe_key, *rest, context=carried())
     id, statement, parameters = _insert(row, id, schema)
     await arun(connection, statement, parameters)
     return id

@@ -54,7 +54,7 @@ class Outgoing:
     debounce: Key | None = None
 
     def columns(self, context: Mapping[str, str] | None = None) -> Columns:
-        return columns(self.topic, self.payload, self.key, *_rare_fields(self)[1:], context)
+        return columns(self.topic, self.payload, self.key, *_rare_fields(self)[1:], context=context)
 
 
 _rare_fields = attrgetter(*(field.name for field in fields(Outgoing)[3:]))

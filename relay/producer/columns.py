@@ -37,6 +37,7 @@ def columns(
     expires_in: Delay | None = None,
     expires_at: datetime | None = None,
     debounce: Key | None = None,
+    *,
     context: Mapping[str, str] | None = None,
 ) -> Columns:
     """Only what was given, since each parameter of a statement costs time.
