@@ -12,16 +12,16 @@ END $$;
 CREATE OR REPLACE FUNCTION {schema}.then_of(whole {schema}.message_group) RETURNS {schema}.outbox
 LANGUAGE plpgsql {pinned} AS $$
 DECLARE
-    next outbox;
+    sequel outbox;
 BEGIN
     SELECT whole.id, whole.topic, whole.key, whole.dedupe_key, whole.debounce, whole.payload, whole.payload_bytes,
         coalesce(whole.priority, 0), coalesce(whole.deliver_at, clock_timestamp() + whole.delay),
         coalesce(whole.expires_at, clock_timestamp() + whole.expires_in),
         coalesce(whole.headers, '{}') || jsonb_build_object(
             'group-succeeded', whole.succeeded::text, 'group-failed', greatest(whole.size - whole.succeeded, 0)::text)
-    INTO next.id, next.topic, next.key, next.dedupe_key, next.debounce, next.payload, next.payload_bytes,
-        next.priority, next.deliver_at, next.expires_at, next.headers;
-    RETURN next;
+    INTO sequel.id, sequel.topic, sequel.key, sequel.dedupe_key, sequel.debounce, sequel.payload, sequel.payload_bytes,
+        sequel.priority, sequel.deliver_at, sequel.expires_at, sequel.headers;
+    RETURN sequel;
 END $$;
 
 -- Refuses now a message that the outbox would refuse later, when nobody could be told.
@@ -48,7 +48,7 @@ DECLARE
         ORDER BY watch LIMIT step + 1);
     rows_left integer := 20 * step;
     whole message_group;
-    next outbox;
+    sequel outbox;
     last_part bigint;
     counted integer;
     good integer;
@@ -74,11 +74,11 @@ BEGIN
         END IF;
         DELETE FROM message_group WHERE watch = at_watch;
         IF whole.topic IS NOT NULL THEN
-            next := then_of(whole);
+            sequel := then_of(whole);
             INSERT INTO outbox (
                 id, topic, key, dedupe_key, debounce, headers, payload, payload_bytes, priority, deliver_at, expires_at)
-            VALUES (next.id, next.topic, next.key, next.dedupe_key, next.debounce, next.headers, next.payload,
-                next.payload_bytes, next.priority, next.deliver_at, next.expires_at);
+            VALUES (sequel.id, sequel.topic, sequel.key, sequel.dedupe_key, sequel.debounce, sequel.headers, sequel.payload,
+                sequel.payload_bytes, sequel.priority, sequel.deliver_at, sequel.expires_at);
         END IF;
         ended := ended + 1;
         rows_left := greatest(rows_left - counted, 0);

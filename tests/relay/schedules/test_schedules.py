@@ -178,7 +178,7 @@ def checked(folder, text, app=None):
         ("", "set either cron"),
         ('cron = "@daily"\nevery = 5', "not both"),
         ('cron = "61 * * * *"', "bad minute"),
-        ('cron = "* * * * * *"', "five fields"),
+        ('cron = "* * * *"', "five fields"),
         ('cron = "0 0 31 2 *"', "bad day-of-month"),
         ('cron = "0 0 */31 2 MON#2"', "never comes"),
         ("every = 0", "at least 100ms"),
