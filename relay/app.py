@@ -56,6 +56,9 @@ class App(Host):
         name: str | None = None,
         topic: str | None = None,
         key: str | None = None,
+        overlap: bool | None = None,
+        priority: int | None = None,
+        expires_in: float | str | None = None,
         **options: object,
     ) -> Callable[[F], F]:
         """Declares a schedule and the handler of its messages, under one name. Takes any route option."""
@@ -69,6 +72,7 @@ class App(Host):
             its_topic = topic or default_topic(called)
             self.handler(its_topic, name=called, **options)(taking_a_message(function))
             given = {"cron": expression, "every": every, "timezone": timezone, "topic": its_topic, "key": key}
+            given |= {"overlap": overlap, "priority": priority, "expires_in": expires_in}
             timing = {setting: value for setting, value in given.items() if value is not None}
             return self._decorate("cron", called, **timing)(function)
 
@@ -113,4 +117,5 @@ class App(Host):
         yield "relay.sources"  # even with none, since migrate removes the trigger of the last one
         if any(module.startswith("relay.transactions.") for module in asked):
             yield "relay.transactions"
+        yield "relay.jobs"
         yield "relay.schedules"

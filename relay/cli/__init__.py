@@ -18,6 +18,8 @@ COMMANDS = {
     "doctor": "Name what is wrong, and how to mend it.",
     "show": "Tell one message's story on every route.",
     "tail": "Follow live traffic.",
+    "cancel": "Cancel a message that is delayed, waiting or running.",
+    "schedules": "List, add, pause, resume, fire or remove schedules.",
     "replay": "Send retained history again.",
     "erase": "Delete a key's payloads everywhere.",
     "endpoints": "Manage customers' webhook endpoints.",
