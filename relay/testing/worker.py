@@ -2,7 +2,8 @@
 
 import secrets
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, replace
 
 from pool import Stopping
@@ -17,6 +18,7 @@ from relay.testing.calling import Caller, new_caller
 from relay.worker.pace import Window
 from relay.worker.reporter import tell_news
 from relay.worker.route_work import RouteWork
+from relay.worker.settling import BeforeSettle
 
 CLAIM = 1000
 MOST_ROUNDS = 1000
@@ -27,6 +29,11 @@ class Attempt:
     route: str
     message: Message
     error: BaseException | None = None
+
+
+@dataclass(frozen=True)
+class _Hooks:
+    before_settle: BeforeSettle | None = None
 
 
 class _WatchedWork(RouteWork):
@@ -45,11 +52,18 @@ class _WatchedWork(RouteWork):
 
 
 class SerialWorker:
-    def __init__(self, app: App, send: Collection[str]) -> None:
+    def __init__(
+        self,
+        app: App,
+        send: Collection[str],
+        database: Database | None = None,
+        new_caller: Callable[[App], AbstractAsyncContextManager[Caller]] = new_caller,
+    ) -> None:
         options = app.relay_options
         self._app = app
         self._send = send
-        self._database = Database(options.url, options.schema, options.database_timeout)
+        self._new_caller = new_caller
+        self._database = database or Database(options.url, options.schema, options.database_timeout)
         # A rate limit goes by the real clock, and would leave messages that are due.
         routes = [replace(route, options=replace(route.options, rate_limit=None)) for route in app.routes]
         self._claims = Claims(self._database, f"test-{secrets.token_hex(4)}", definitions(routes), 3600)
@@ -62,7 +76,8 @@ class SerialWorker:
             await self._claims.join([work.claimed for work in self._works])
             for work in self._works:
                 work.claimed.route = self._claims.route_ids[work.name]
-            async with new_caller(self._app) as caller:
+            async with self._new_caller(self._app) as caller:
+                self._before_settle = (await caller.scopes.create(_Hooks)).before_settle
                 for _ in range(MOST_ROUNDS):
                     if not await self._round(caller):
                         return self._attempts
@@ -81,6 +96,8 @@ class SerialWorker:
             if runs := got.holds.get(work.claimed.route):
                 work.receive(runs, time.monotonic())
                 await self._deliver(work, caller)
+        if self._before_settle:
+            await self._before_settle(self._database)
         await self._claims.settle([work.claimed for work in works], progress=True)
         await self._database.all("testing_park_retries", began)
         return bool(got.holds or got.taken or got.more)

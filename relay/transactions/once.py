@@ -3,7 +3,7 @@
 import asyncio
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import wait
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -14,14 +14,16 @@ import psycopg
 from psycopg.pq import TransactionStatus
 from psycopg.sql import Literal
 
-from pool import Scopes
+from pool import Scopes, is_async
 from relay.errors import Interrupted, RelayError, Unreachable
 from relay.message import Message
 from relay.options import RelayOptions
+from relay.routing.handlers import Deliver
 from relay.store.connection import one_line, parameters
 from relay.store.sql_files import statement
 from relay.transactions.connection_pool import ConnectionPool
 from relay.transactions.connections import AsyncTransaction, Transaction
+from relay.transactions.delivery import Delivery
 from relay.worker.verdict import GRACE
 
 Lent = Transaction | AsyncTransaction
@@ -29,22 +31,25 @@ Lent = Transaction | AsyncTransaction
 LONGEST_WAIT = 0.5
 """For a connection, or for a receipt that another worker has. Then the message is handed back, for free."""
 FREE_LOSSES = 5
-"""A message that loses this many working connections in a row is itself the likelier cause."""
+"""If the connection drops this often during one message, further drops use its attempts."""
 
 _current: ContextVar[Lent] = ContextVar("relay_transaction")
 
 
-def current(_: Message) -> Lent:
-    """The factory in a handler's scope. Asking for the message has any other scope refused at start."""
-    return _current.get()
+def current() -> Lent:
+    """The factory in a handler's scope."""
+    if (conn := _current.get(None)) is None:
+        raise RelayError(
+            "Only a handler, and the dependencies of its scope, can have the relay's transaction."
+        )
+    return conn
 
 
 class Once:
-    def __init__(self, route: str, timeout: float, options: RelayOptions, *, is_async: bool) -> None:
+    def __init__(self, route: str, timeout: float, options: RelayOptions) -> None:
         self._route = route
         self._timeout = timeout
         self._options = options
-        self._is_async = is_async
         self._patience = min(LONGEST_WAIT, timeout / 8)
         self._begin_seconds = min(options.database_timeout + self._patience, timeout / 2)
         self._losses: Counter[int] = Counter()
@@ -52,75 +57,80 @@ class Once:
         self._before, _, self._after = statement("receipts_begin", options.schema).rpartition("{arguments}")
         self._before += Literal(route).as_string()
 
-    def __call__(self, call: Callable[[Message], Any], scopes: Scopes) -> Callable[[Message], Any]:
-        def run(message: Message, lender: ConnectionPool) -> object:
-            deadline = monotonic() + self._timeout
-            with lender.turn(self._route) as granted:
+    def __call__(self, call: Deliver, scopes: Scopes) -> Deliver:
+        def run(given: Any, connections: ConnectionPool) -> object:
+            deadline, delivery = monotonic() + self._timeout, Delivery(given)
+            with connections.turn(self._route) as granted:
                 if not granted.done() and wait([granted], self._patience).not_done:
                     raise Interrupted
-                conn, is_first = self._begin(message, lender)
-                try:
-                    with self._lending(conn, message, deadline):
-                        if not is_first:
-                            return None
-                        result = call(message)
-                        conn.execute(self._ending(conn))
-                        return result
-                finally:
-                    if _is_open(conn):
-                        with suppress(psycopg.Error):
-                            conn.execute("ROLLBACK")
-                    lender.give_back(conn)
+                while delivery.pending:
+                    conn = self._begin(delivery, connections)
+                    try:
+                        if delivery.pending:
+                            with self._lending(conn, delivery.pending[0], deadline):
+                                if delivery.may_commit(call(delivery.argument)):
+                                    conn.execute(self._ending(conn))
+                    finally:
+                        if _is_open(conn):
+                            with suppress(psycopg.Error):
+                                conn.execute("ROLLBACK")
+                        connections.give_back(conn)
+            return delivery.result
 
-        async def run_async(message: Message, lender: ConnectionPool) -> object:
-            deadline = monotonic() + self._timeout
-            with lender.turn(self._route) as granted:
+        async def run_async(given: Any, connections: ConnectionPool) -> object:
+            deadline, delivery = monotonic() + self._timeout, Delivery(given)
+            with connections.turn(self._route) as granted:
                 if not granted.done():
                     await asyncio.wait([asyncio.wrap_future(granted)], timeout=self._patience)
                 if not granted.done():
                     raise Interrupted
-                conn, is_first = await self._begin_async(message, lender)
-                try:
-                    with self._lending(conn, message, deadline):
-                        if not is_first:
-                            return None
-                        result = await call(message)
-                        await conn.execute(self._ending(conn))
-                        return result
-                finally:
+                while delivery.pending:
+                    conn = await self._begin_async(delivery, connections)
                     try:
-                        if _is_open(conn):
-                            with suppress(psycopg.Error):
-                                await conn.execute("ROLLBACK")
+                        if delivery.pending:
+                            with self._lending(conn, delivery.pending[0], deadline):
+                                if delivery.may_commit(await call(delivery.argument)):
+                                    await conn.execute(self._ending(conn))
                     finally:
-                        lender.give_back(conn)
+                        try:
+                            if _is_open(conn):
+                                with suppress(psycopg.Error):
+                                    await conn.execute("ROLLBACK")
+                        finally:
+                            connections.give_back(conn)
+            return delivery.result
 
-        return scopes.bind(run_async if self._is_async else run, Message)
+        return scopes.bind(run_async if is_async(call) else run, Message)
 
-    def _begin(self, message: Message, lender: ConnectionPool) -> tuple[Transaction, bool]:
+    def _begin(self, delivery: Delivery, connections: ConnectionPool) -> Transaction:
         deadline = monotonic() + self._begin_seconds
-        if conn := lender.take(Transaction):
-            with self._beginning(conn, lender, deadline, was_idle=True):
-                return conn, _answer(conn.execute(self._opening(message)))
+        if conn := connections.take(Transaction):
+            with self._beginning(conn, connections, deadline, was_idle=True):
+                delivery.skip(_done(conn.execute(self._opening(delivery.pending))))
+                return conn
         with _connecting():
             conn = Transaction.connect(**self._parameters(deadline))
-        with self._beginning(conn, lender, deadline, was_idle=False):
-            return conn, _answer(conn.execute(self._opening(message)))
+        with self._beginning(conn, connections, deadline, was_idle=False):
+            delivery.skip(_done(conn.execute(self._opening(delivery.pending))))
+            return conn
 
-    async def _begin_async(self, message: Message, lender: ConnectionPool) -> tuple[AsyncTransaction, bool]:
+    async def _begin_async(self, delivery: Delivery, connections: ConnectionPool) -> AsyncTransaction:
         deadline = monotonic() + self._begin_seconds
-        if conn := lender.take(AsyncTransaction):
-            with self._beginning(conn, lender, deadline, was_idle=True):
-                return conn, _answer(await conn.execute(self._opening(message)))
+        if conn := connections.take(AsyncTransaction):
+            with self._beginning(conn, connections, deadline, was_idle=True):
+                delivery.skip(_done(await conn.execute(self._opening(delivery.pending))))
+                return conn
         with _connecting():
             async with asyncio.timeout(deadline - monotonic()):
-                conn = await AsyncTransaction.connect(**self._parameters(deadline))
-        with self._beginning(conn, lender, deadline, was_idle=False):
-            return conn, _answer(await conn.execute(self._opening(message)))
+                # On a thread, since a callback for the password may block.
+                conn = await AsyncTransaction.connect(**await asyncio.to_thread(self._parameters, deadline))
+        with self._beginning(conn, connections, deadline, was_idle=False):
+            delivery.skip(_done(await conn.execute(self._opening(delivery.pending))))
+            return conn
 
     @contextmanager
     def _beginning(
-        self, conn: Lent, lender: ConnectionPool, deadline: float, *, was_idle: bool
+        self, conn: Lent, connections: ConnectionPool, deadline: float, *, was_idle: bool
     ) -> Iterator[None]:
         """An idle connection that the server had closed fails in silence, so that a new one is tried."""
         conn._deadline, conn._beginning = deadline, True
@@ -133,7 +143,7 @@ class Once:
                 raise Interrupted from None
             if not isinstance(error, psycopg.Error):
                 raise
-            lender.close_idle()
+            connections.close_idle()
             if not (was_idle and was_closed):
                 raise _outage(error) from None
         finally:
@@ -162,10 +172,13 @@ class Once:
         limit = {"connect_timeout": max(math.floor(deadline - monotonic()), 2)}  # the least that libpq takes
         return parameters(self._options.url) | limit
 
-    def _opening(self, message: Message) -> str:
+    def _opening(self, messages: list[Message]) -> str:
         """Two statements in one round trip, which leaves no room for bound parameters."""
         limit, patience = min((self._timeout + GRACE) * 1000, 2**31 - 1), max(self._patience * 1000, 1)
-        return f"{self._before}, {message.seq:d}, {limit:.0f}, {patience:.0f}{self._after}"
+        logged = [message for message in messages if message.seq]  # a test's own messages take no receipt
+        seqs = ",".join([f"{message.seq:d}" for message in logged])
+        ids = ",".join([message.id_text for message in logged]).replace("'", "")
+        return f"{self._before}, '{{{seqs}}}', '{{{ids}}}', {limit:.0f}, {patience:.0f}{self._after}"
 
     def _ending(self, conn: Lent) -> str:
         if conn.pgconn.transaction_status == TransactionStatus.INERROR:
@@ -176,10 +189,10 @@ class Once:
         return self._commit
 
 
-def _answer(cursor: psycopg.Cursor[Any] | psycopg.AsyncCursor[Any]) -> bool:
+def _done(cursor: psycopg.Cursor[Any] | psycopg.AsyncCursor[Any]) -> set[int]:
     cursor.nextset()
     assert cursor.pgresult is not None
-    return cursor.pgresult.get_value(0, 0) == b"t"
+    return {int(seq) for seq in (cursor.pgresult.get_value(0, 0) or b"").strip(b"{}").split(b",") if seq}
 
 
 def _is_open(conn: Lent) -> bool:

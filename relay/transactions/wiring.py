@@ -31,12 +31,12 @@ def plug_in(setup: Setup, routing: Routing) -> Routing:
     slots = sum(route.options.concurrency for route in changed.values())
     most_open = min(slots, options.transactions + len(changed) - 1)
 
-    def lender() -> Iterator[ConnectionPool]:
+    def connections() -> Iterator[ConnectionPool]:
         made = ConnectionPool(options.transactions, most_open)
         yield made
         made.close_idle()
 
-    host.singleton(ConnectionPool, lender)
+    host.singleton(ConnectionPool, connections)
     host.scoped(Transaction, current)
     host.scoped(AsyncTransaction, current)
     return replace(
@@ -49,19 +49,14 @@ def plug_in(setup: Setup, routing: Routing) -> Routing:
 
 def _transactional(route: Route, handler: Handler, needs: Collection[object], options: RelayOptions) -> Route:
     right, wrong = (AsyncTransaction, Transaction) if handler.is_async else (Transaction, AsyncTransaction)
-    if handler.batch:
-        raise StartError(
-            f"The handler {route.name} has both batch and a transaction, in which one message could not "
-            "fail alone. Remove one of them."
-        )
     if wrong in needs:
         raise StartError(
             f"The handler {route.name} is {'async' if handler.is_async else 'a plain def'}, so it takes "
             f"relay.{right.__name__} in place of relay.{wrong.__name__}."
         )
-    once = Once(route.name, route.options.timeout, options, is_async=handler.is_async)
+    once = Once(route.name, route.options.timeout, options)
     # More would only queue for a connection, with their timeouts running.
-    concurrency = min(route.options.concurrency, options.transactions)
+    concurrency = min(route.options.concurrency, options.transactions * (handler.batch or 1))
     return replace(
         route,
         options=replace(route.options, concurrency=concurrency),

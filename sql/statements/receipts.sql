@@ -1,7 +1,7 @@
 -- What relay/transactions asks.
 
 -- name: receipts_begin
-BEGIN ISOLATION LEVEL READ COMMITTED; SELECT {schema}.take_receipt({arguments});
+BEGIN ISOLATION LEVEL READ COMMITTED; SELECT {schema}.take_receipts({arguments});
 
 -- name: receipts_commit
 CLOSE relay_commits; COMMIT;

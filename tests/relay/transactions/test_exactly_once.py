@@ -1,5 +1,7 @@
 import os
+import re
 import signal
+import uuid
 
 import psycopg
 import pytest
@@ -7,9 +9,11 @@ import pytest
 import relay
 from pool import StartError
 from relay.admin import Admin, History, Which
+from tests.support.hosts import project_on
 from tests.support.pages import code_blocks
 from tests.support.pooler import Pooler
 from tests.support.proxy import Proxy
+from tests.support.servers import own_server
 
 # One handler of each kind. Each adds the payload to its row of `counter`, and then calls `then`.
 HANDLERS = """
@@ -67,7 +71,7 @@ def test_a_counter_is_exact_under_kill_9_behind_pgbouncer(project, counting, dat
             project.wait_until(lambda worker=worker: worker not in project.worker_pids(host))
         assert counters(project) == [sent, sent]
         assert project.count("message WHERE topic = 'added'") == 2 * sent
-        assert "on 7 database connections" in host.log
+        assert "and 7 as a rule" in host.log
         project.wait_until(lambda: not project.count("receipt"))
 
 
@@ -182,6 +186,55 @@ def test_a_slow_route_leaves_a_connection_for_another(project):
     assert project.db.execute(connections).rowcount == 2 + 3
 
 
+@pytest.mark.parametrize("kind", ["plain", "async"])
+def test_a_batch_commits_once_for_each_message_and_one_can_fail_alone(project, db, kind):
+    code = """
+    @app.handler("test", batch=10, backoff=0.01)
+    async def add(messages, transaction: relay.AsyncTransaction):
+        numbers = [message.payload for message in messages]
+        note(numbers=numbers)
+        await transaction.execute("INSERT INTO effect SELECT unnest(%s::int[])", [numbers])
+        if any(message.payload == 15 and message.attempt == 1 for message in messages):
+            raise ValueError
+        return [relay.Reject("no") if number == 3 else None for number in numbers]
+    """
+    project.app(code if kind == "async" else re.sub("async |await |Async", "", code))
+    db.execute("CREATE TABLE effect (n int)")
+    project.cli("migrate")
+    project.send(*range(30))
+    db.execute("SELECT relay.intake(100, 60)")
+    # As if a worker had committed this one and died before it could settle.
+    db.execute(
+        "INSERT INTO relay.receipt SELECT seq, routes[1] FROM relay.message WHERE payload::text = '5';"
+        "INSERT INTO effect VALUES (5)"
+    )
+    project.drain()
+    assert [n for (n,) in db.execute("SELECT n FROM effect ORDER BY n")] == [n for n in range(30) if n != 3]
+    assert db.execute("SELECT payload, attempts FROM relay.dead_letter").fetchall() == [(3, 1)]
+    assert max(len(note["numbers"]) for note in project.notes()) == 10
+
+
+def test_effects_outlast_a_crash_of_a_server_that_has_synchronous_commit_off(tmp_path):
+    # Nothing flushes an asynchronous commit for 10 s, and a crash then undoes it.
+    lazy = {"synchronous_commit": "off", "wal_writer_delay": "10s", "autovacuum": "off"}
+    with own_server(**lazy) as server, project_on(server.url, tmp_path) as project:
+        project.app("""
+        @app.handler("test")
+        def credit(message, transaction: relay.Transaction):
+            transaction.execute("INSERT INTO effect VALUES (1)")
+            note(setting=transaction.execute("SHOW synchronous_commit").fetchone()[0])
+        """)
+        project.db.execute("CREATE TABLE effect (n int)")
+        project.send(1)
+        project.start()
+        project.wait_until_settled()
+        project.close()
+        server.restart("immediate")
+        with psycopg.connect(server.url) as conn:
+            assert conn.execute("SELECT n FROM effect").fetchall() == [(1,)]
+        assert [note["setting"] for note in project.notes()] == ["on"]
+
+
 class Owed:
     """One message that the route `r` owes, with the receipt's functions at hand."""
 
@@ -196,10 +249,12 @@ class Owed:
         while self.db.execute("SELECT more FROM relay.intake(10, 60)").fetchone()[0]:
             pass
 
-    def runs_handler(self, seq=1):
+    def runs_handler(self, seq=1, id=None):
         with psycopg.connect(self.url) as conn:
-            [(is_first,)] = conn.execute("SELECT relay.take_receipt('r', %s, 30000, 500)", [seq])
-            conn.execute("CLOSE relay_commits" if is_first else "ROLLBACK")
+            id = id or conn.execute("SELECT id FROM relay.message WHERE seq = %s", [seq]).fetchone()[0]
+            take = "SELECT relay.take_receipts('r', %s::bigint[], %s::uuid[], 30000, 500) = '{}'"
+            [(is_first,)] = conn.execute(take, [[seq], [id]])
+            conn.execute("CLOSE relay_commits")
         return is_first
 
     def receipts_after_pruning(self):
@@ -219,6 +274,11 @@ def test_a_receipt_lasts_while_owed_and_a_later_straggler_still_does_nothing(db,
     assert [owed.runs_handler(2), owed.runs_handler(2)] == [True, False]
 
 
+def test_a_message_whose_intake_was_undone_takes_no_receipt_for_the_one_now_in_its_place(db, database_url):
+    owed = Owed(db, database_url, None)
+    assert [owed.runs_handler(id=uuid.uuid4()), owed.runs_handler()] == [False, True]
+
+
 @pytest.mark.parametrize("key", [None, "a"])
 @pytest.mark.parametrize("had_committed", [True, False])
 def test_a_dead_letter_s_retry_runs_the_handler_unless_it_had_committed(db, database_url, key, had_committed):
@@ -232,7 +292,6 @@ def test_a_dead_letter_s_retry_runs_the_handler_unless_it_had_committed(db, data
     assert sum(ran) == (not had_committed)
 
 
-def plain(message, transaction: relay.Transaction): ...
 async def mismatched(message, transaction: relay.Transaction): ...
 def also_mismatched(message, transaction: relay.AsyncTransaction): ...
 
@@ -240,7 +299,6 @@ def also_mismatched(message, transaction: relay.AsyncTransaction): ...
 @pytest.mark.parametrize(
     ("function", "options", "complaint"),
     [
-        (plain, {"batch": 10}, "both batch and a transaction"),
         (mismatched, {}, "takes relay.AsyncTransaction in place"),
         (also_mismatched, {}, "takes relay.Transaction in place"),
     ],
