@@ -32,9 +32,11 @@ def command(target: str | None, config: Path | None, sql: bool, start: int | Non
         return
     with connect(app.relay_options.url) as conn:
         (before, changed), latest = schema.migrate_and_repair(conn, name), schema.latest_version()
-        deploy(conn, name, app.routing)
+        notes = deploy(conn, name, app.routing)
     state = f"is now at version {latest}" if changed else f"is up to date, at version {before}"
     if changed and before == latest:
         state = f"is at version {latest}, and its functions are now this release's"
     routes = f" Routes: {', '.join(route.name for route in app.routes)}." if app.routes else ""
     click.echo(f"Schema {name} {state}.{routes}")
+    for note in notes:
+        click.echo(note)
