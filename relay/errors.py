@@ -21,6 +21,8 @@ class Snooze(_Delaying):
     """It is too early: run this message again `after` a duration. No attempt is used."""
 
     after: float | str | timedelta | None = 1.0
+    is_fault = False
+    """True in a subclass that waits because something is wrong. It is then logged, and counts as failed."""
 
 
 class Interrupted(Snooze):

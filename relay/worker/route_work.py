@@ -145,7 +145,7 @@ class RouteWork:
         if outcome and verdict.charged:
             outcome.seconds, outcome.fingerprint = seconds, fingerprint(error)
             outcome.traceback = traceback_of(error)
-        self.failures += not isinstance(error, Snooze | Cancelled)
+        self.failures += error.is_fault if isinstance(error, Snooze) else not isinstance(error, Cancelled)
         self._steer_route(message, error, verdict)
         if verdict.charged:
             self._log.write(message, error, verdict)
@@ -172,11 +172,14 @@ class RouteWork:
             self._pause(describe(error))
         elif isinstance(error, Unreachable):
             self._wait_for_destination(describe(error), now)
-        elif isinstance(error, SlowDown):
+        elif isinstance(error, SlowDown) and self._fails_as_a_whole:
             self._slow_down(describe(error), verdict.rest, now)
-        elif isinstance(error, Snooze | Cancelled):
+        elif not verdict.charged:
             self._answered()
-        elif verdict.charged:
+            if isinstance(error, Snooze) and error.is_fault:
+                self._tell(error=(reason := describe(error)))
+                self._log.write(message, error, replace(verdict, error=reason))
+        else:
             if isinstance(error, Retry | Reject) or not self._fails_as_a_whole:
                 self._answered()
             elif not verdict.dead or self.breaker.cause:

@@ -1,0 +1,64 @@
+"""When a route backs off as a whole."""
+
+import time
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from relay import Reject, Retry
+from relay.errors import SlowDown
+from relay.worker.breaker import KEYS_IN_A_ROW, LONGEST_DELAY, REMEMBERS_FOR, Breaker
+
+
+def failures_to_trip(breaker, now):
+    for count in range(1, 10_000):
+        breaker.failed(count, now)
+        if breaker.cause:
+            return count
+    return None
+
+
+@given(st.lists(st.integers(0, KEYS_IN_A_ROW - 2), max_size=500))
+def test_a_few_bad_keys_never_back_a_route_off(keys):
+    breaker = Breaker(1.0)
+    for now, key in enumerate(keys):
+        breaker.failed(key, now)
+    assert breaker.cause is None
+
+
+@given(st.floats(0, 1e4), st.lists(st.floats(0, 1), max_size=30))
+def test_a_route_that_backs_off_is_always_probed_again_soon(route_backoff, chances):
+    breaker = Breaker(route_backoff)
+    assert failures_to_trip(breaker, 0) == KEYS_IN_A_ROW
+    for chance in chances:
+        breaker.probed(now := breaker.probe_at, chance)
+        assert now <= breaker.probe_at <= now + LONGEST_DELAY
+
+
+def test_a_destination_that_soon_fails_again_is_borne_with_for_longer():
+    breaker, counts = Breaker(1.0), []
+    for now in (0, 1, 2, 3 + REMEMBERS_FOR):
+        counts.append(failures_to_trip(breaker, now))
+        breaker.answered(now)
+    assert counts == [32, 256, 2048, 32]
+
+
+@pytest.mark.parametrize(
+    ("error", "options", "tried"),
+    [
+        (OSError(), {}, KEYS_IN_A_ROW),
+        (OSError(), {"max_attempts": 1}, 100),
+        (Retry(), {}, 100),
+        (Reject(), {}, 100),
+        (SlowDown(after=60), {}, 1),
+    ],
+)
+async def test_only_failures_that_may_be_the_destinations_stop_the_rest(bench, error, options, tried):
+    async def handler(message):
+        raise error
+
+    route = bench(handler, **options)
+    route.give(*range(100))
+    assert len(await route.outcomes()) == tried
+    assert (route.work.state(time.monotonic()).allowed is None) == (tried == 100)
