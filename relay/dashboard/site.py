@@ -25,7 +25,7 @@ Answer = Callable[[Any, Given], object]
 """Takes what `admit` returned. It runs on a thread, and its result is sent as JSON."""
 
 STATIC = Path(__file__).parent / "static"
-SHARED = ("icon.svg", "parts.js", "server.js", "style.css")
+SHARED = ("icon.svg", "live.js", "parts.js", "patch.js", "server.js", "style.css")
 # Not the system's table of types, which on some machines has scripts as text/plain.
 MEDIA_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
 MOST_CONNECTIONS = 3

@@ -2,8 +2,10 @@
 
 const TOKEN = `relay token ${location.pathname}`;
 
-export function setToken(token) {
-  sessionStorage.setItem(TOKEN, encodeURIComponent(token.trim()));
+// Takes the token, or the link that holds it.
+export function setToken(given) {
+  const inLink = given.match(/https?:\/\/\S*[?&]token=([^&#\s]+)/);
+  sessionStorage.setItem(TOKEN, inLink?.[1] ?? encodeURIComponent(given.trim()));
 }
 
 export function takeTokenFromLink() {
@@ -20,13 +22,13 @@ export function query(values) {
   return text && `?${text}`;
 }
 
-async function call(method, path, values = {}) {
+async function call(method, path, values = {}, json = undefined) {
   const headers = { "x-relay-dashboard": "1" };
   // A header cannot hold every character, and a real token is ASCII.
   const token = decodeURIComponent(sessionStorage.getItem(TOKEN) ?? "").replace(/[^ -~]/g, "?");
   if (token) headers.authorization = `Bearer ${token}`;
   const signal = method === "GET" ? AbortSignal.timeout(30_000) : null;
-  const response = await fetch(`api/${path}${query(values)}`, { method, headers, signal }).catch(() => {
+  const response = await fetch(`api/${path}${query(values)}`, { method, headers, signal, body: JSON.stringify(json) }).catch(() => {
     throw new Error("The dashboard's server does not answer.");
   });
   const body = await response.json().catch(() => null);
@@ -36,4 +38,4 @@ async function call(method, path, values = {}) {
 }
 
 export const get = (path, values) => call("GET", path, values);
-export const post = (path, values) => call("POST", path, values);
+export const post = (path, values, json) => call("POST", path, values, json);
