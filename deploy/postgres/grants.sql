@@ -1,16 +1,18 @@
 -- Run after the first `relay migrate`, as the role that ran it. Later migrations' tables are covered.
 GRANT USAGE ON SCHEMA relay TO relay_producer, relay_host, relay_reader, relay_autoscaler;
 
--- Enqueues, and reads nothing. The other columns would let it jump the queue or pick a route.
-GRANT INSERT (id, topic, key, dedupe_key, headers, payload, payload_bytes, deliver_at)
-    ON relay.outbox TO relay_producer;
+-- Enqueues, and reads only ids, for INSERT ... RETURNING id. The other columns would let it pick a route.
+GRANT INSERT (
+    id, topic, key, dedupe_key, headers, payload, payload_bytes, deliver_at, priority, expires_at, debounce, watch
+), SELECT (id) ON relay.outbox TO relay_producer;
+GRANT INSERT ON relay.message_group TO relay_producer;
 
 -- `relay run`, and the commands that change something. It cannot change the schema.
 GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA relay TO relay_host;
 GRANT SELECT, UPDATE ON ALL SEQUENCES IN SCHEMA relay TO relay_host;
 ALTER DEFAULT PRIVILEGES IN SCHEMA relay GRANT SELECT, INSERT, UPDATE, DELETE ON TABLES TO relay_host;
 ALTER DEFAULT PRIVILEGES IN SCHEMA relay GRANT SELECT, UPDATE ON SEQUENCES TO relay_host;
-REVOKE INSERT, UPDATE, DELETE ON relay.schema_version FROM relay_host;
+REVOKE INSERT, UPDATE, DELETE ON relay.schema_version, relay.schema_function, relay.reserved_prefix FROM relay_host;
 
 -- The commands that only report. It sees payloads.
 GRANT SELECT ON ALL TABLES IN SCHEMA relay TO relay_reader;

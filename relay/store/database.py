@@ -127,7 +127,7 @@ class Database:
             before.append(b"BEGIN ISOLATION LEVEL READ COMMITTED")
             if lock_wait:
                 before.append(b"SET LOCAL lock_timeout = %d" % (lock_wait * 1000))
-        results = await self._send(before, sql.encode(), [_as_text(value) for value in arguments])
+        results = await self._send(before, sql.encode(), [as_text(value) for value in arguments])
         for result in results:
             if result.status == pq.ExecStatus.FATAL_ERROR:
                 error = psycopg.errors.error_from_result(result)
@@ -223,7 +223,7 @@ def _place(given: dict[str, Any]) -> list[object]:
     return [given.get(name) for name in ("host", "hostaddr", "port", "dbname")]
 
 
-def _as_text(value: object) -> bytes | None:
+def as_text(value: object) -> bytes | None:
     """A list, of numbers or of names that need no escaping, goes as one array literal."""
     if value is None or isinstance(value, bytes):
         return value

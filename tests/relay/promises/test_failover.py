@@ -112,7 +112,7 @@ def test_a_host_that_is_cut_off_as_it_registers_its_routes_does_not_stop_the_oth
     project.app(NOTE_ALL)
     project.start()
     with Proxy(database_url) as proxy:
-        proxy.freeze_after = b".register("
+        proxy.freeze_after = b".register_host("
         project.start(database_url=proxy.url, wait=False)
         project.wait_until(lambda: not proxy.freeze_after)
         for count in (1, 2):
