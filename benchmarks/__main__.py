@@ -4,6 +4,7 @@ import json
 import os
 import platform
 import signal
+import subprocess
 import sys
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
@@ -17,7 +18,7 @@ import psycopg
 from benchmarks.suite import chart, peers, report, trial
 from benchmarks.suite.children import TrialError
 from benchmarks.suite.contender import Contender
-from benchmarks.suite.ours import Relay
+from benchmarks.suite.ours import Relay, Released
 from benchmarks.suite.scenarios import GROUPS, SCENARIOS, Scenario
 from relay.embedded import EmbeddedPostgres
 from relay.errors import RelayError
@@ -27,7 +28,10 @@ FILE = click.Path(path_type=Path, dir_okay=False, writable=True)
 FOLDER = click.Path(path_type=Path, file_okay=False, resolve_path=True)
 # With a small min_wal_size, the trial after a quiet one would have to make its log files afresh.
 SERVER = {"shared_buffers": "512MB", "min_wal_size": "1GB", "fsync": "on", "synchronous_commit": "on"}
+# Parts that need more than a scenario have a file of their own here. They are found, so none is left out.
+SCRIPTS = [f"script-{path.stem}" for path in sorted(Path(__file__).parent.glob("[a-z]*.py"))]
 EPILOG = "\n\n".join(f"{name}: {', '.join(s.name for s in group)}" for name, group in GROUPS.items())
+EPILOG += f"\n\nscripts: {', '.join(SCRIPTS)}"
 
 
 @click.command(epilog=EPILOG, context_settings={"show_default": True, "help_option_names": ["-h", "--help"]})
@@ -37,6 +41,7 @@ EPILOG = "\n\n".join(f"{name}: {', '.join(s.name for s in group)}" for name, gro
     "--messages", type=click.IntRange(100), default=100_000, help="A backlog. Others scale with it."
 )
 @click.option("--snapshot-seconds", type=click.IntRange(1), default=600, help="How long it is held.")
+@click.option("--release", type=int, metavar="VERSION", help="Also run the release of this schema version.")
 @click.option("--repeats", type=click.IntRange(1), default=3)
 @click.option("--peers-folder", type=FOLDER, default=Path.home() / ".cache/outbox-relay/peers",
               envvar="BENCHMARK_PEERS", help="Where the peers are, or are to be installed.")  # fmt: skip
@@ -51,16 +56,25 @@ EPILOG = "\n\n".join(f"{name}: {', '.join(s.name for s in group)}" for name, gro
 def main(**options: Any) -> None:
     """Measure the relay at its defaults beside each peer at its best settings, taking turns."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that what was started is stopped
-    named = {name: [scenario] for name, scenario in SCENARIOS.items()} | GROUPS
-    scenarios = _choose(options["scenarios"], named | {"all": list(SCENARIOS.values())})
+    named: dict[str, Any] = {name: [scenario] for name, scenario in SCENARIOS.items()} | GROUPS
+    named |= {name: [name] for name in SCRIPTS} | {"scripts": SCRIPTS, "all": [*SCENARIOS.values(), *SCRIPTS]}
+    wanted = _choose(options["scenarios"], named)
+    scenarios = [scenario for scenario in wanted if isinstance(scenario, Scenario)]
+    failures = [
+        f"{name} exited with an error" for name in wanted if name in SCRIPTS and not _run_script(name)
+    ]
+    if not scenarios:
+        sys.exit("\n".join(failures) or 0)
     named_peers = {peer.name: [peer] for peer in peers.PEERS} | {"all": peers.PEERS, "none": []}
-    others = [replace(p, folder=options["peers_folder"]) for p in _choose(options["peer_names"], named_peers)]
+    chosen = _choose(options["peer_names"], named_peers)
+    others: list[Contender] = [replace(peer, folder=options["peers_folder"]) for peer in chosen]
     if others:
         peers.install(options["peers_folder"])
+    if options["release"]:
+        others.append(Released(options["release"]))
     turns = _turns(scenarios, others, options)
 
     trials: dict[str, dict[str, list[trial.Figures]]] = {}
-    failures = []
     with ExitStack() as stack:
         servers = _servers(stack, options)
         machine = _machine(servers.database_url)
@@ -84,6 +98,11 @@ def main(**options: Any) -> None:
     sys.exit(1 if failures else 0)
 
 
+def _run_script(name: str) -> bool:
+    click.echo(f"\n{name}")
+    return subprocess.call([sys.executable, "-m", f"benchmarks.{name.removeprefix('script-')}"]) == 0
+
+
 def _save(options: Mapping[str, Any], summary: report.Summary, machine: str, failures: list[str]) -> None:
     if options["json_file"]:
         everything = {"machine": machine, "scenarios": summary, "failures": failures}
@@ -102,7 +121,7 @@ def _choose(names: str, choices: Mapping[str, Iterable[T]]) -> list[T]:
 
 
 def _turns(
-    scenarios: list[Scenario], others: list[peers.Peer], options: Mapping[str, Any]
+    scenarios: list[Scenario], others: list[Contender], options: Mapping[str, Any]
 ) -> list[tuple[Scenario, Contender]]:
     """Who runs what in one round. A scenario brings along those that it is compared with."""
     ours = Relay()

@@ -1,7 +1,6 @@
 """The benchmarks run, and their checks can fail. Nothing here judges speed."""
 
 import json
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -9,9 +8,10 @@ from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks.suite import arrivals, report
+from benchmarks.suite import arrivals, ceiling, report
 from benchmarks.suite.children import TrialError
 from benchmarks.suite.scenarios import Scenario
+from tests.support.validators import validator
 
 TWO_KEYS = Scenario("test", "Test", messages=4, keys=2)
 
@@ -36,6 +36,15 @@ def test_latency_runs_from_a_messages_own_commit_to_its_first_arrival():
     assert figures == {"p50_ms": 1000, "p99_ms": 4000, "late_p99_ms": 4000, "peak_backlog": 1}
 
 
+@pytest.mark.parametrize("most", [700, 4000, 23_000])
+def test_the_ceiling_is_a_rate_that_held_and_is_within_a_tenth_of_the_true_one(most):
+    def stream(step):
+        return {"messages": step.messages, "offered": step.rate, "p99_ms": 20 if step.rate <= most else 900}
+
+    found = ceiling.search(Scenario("test", "Test", "ceiling", messages=8000, rate=4000), stream)
+    assert most / 1.1 <= found["per_second"] <= most
+
+
 def test_a_ratio_is_of_medians_and_the_fastest_peer_comes_first():
     def rates(*values):
         return [{"per_second": value} for value in values]
@@ -51,8 +60,8 @@ def test_a_ratio_is_of_medians_and_the_fastest_peer_comes_first():
 @pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks read /proc")
 @pytest.mark.parametrize("scenario", ["managed-keyed", "webhook-keyed"])
 def test_the_command_measures_checks_and_draws(scenario, server_url, tmp_path):
-    if "webhook" in scenario and not (shutil.which("nginx") or Path("/usr/sbin/nginx").exists()):
-        pytest.skip("nginx is not installed")
+    if "webhook" in scenario:
+        validator("nginx")
     command = [
         sys.executable,
         "-m",

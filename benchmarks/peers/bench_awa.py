@@ -16,7 +16,7 @@ class Bench:
     n: int
     key: str
     event: str
-    note: str
+    note: object
 
 
 class Peer:
@@ -51,7 +51,9 @@ class Peer:
         import asyncpg
 
         connection = await asyncpg.connect(run.dsn)
-        return connection, lambda body: insert_job(connection, Bench(**body), queue="bench")
+        return connection, harness.one_by_one(
+            run, lambda body: insert_job(connection, Bench(**body), queue="bench")
+        )
 
 
 if __name__ == "__main__":

@@ -32,6 +32,8 @@ class Peer:
     async def producer(self, run):
         oban = Oban(pool=await Oban.create_pool(run.dsn))
         connection = await psycopg.AsyncConnection.connect(run.dsn, autocommit=True)
+        if run.burst > 1:
+            return connection, lambda bodies: oban.enqueue_many(map(Bench.new, bodies), conn=connection)
         return connection, lambda body: oban.enqueue(Bench.new(body), conn=connection)
 
 

@@ -30,6 +30,8 @@ await main({
 
   async producer(run) {
     const boss = await connect(run, clientOnly);
-    return (client, body) => boss.send("bench", body, { db: { executeSql: (text, values) => client.query(text, values) } });
+    const on = (client) => ({ db: { executeSql: (text, values) => client.query(text, values) } });
+    if (run.burst > 1) return (client, bodies) => boss.insert("bench", bodies.map((data) => ({ data })), on(client));
+    return (client, body) => boss.send("bench", body, on(client));
   },
 });

@@ -1,10 +1,13 @@
 """pgqueuer on asyncpg and uvloop, with its default (durable) tables."""
 
-import json
-
 import asyncpg
 import harness
+import orjson
 from pgqueuer import AsyncpgDriver, AsyncpgPoolDriver, Queries, QueueManager
+
+
+def enqueue_many(queries, batch):
+    return queries.enqueue(["bench"] * len(batch), [orjson.dumps(body) for body in batch], [0] * len(batch))
 
 
 class Peer:
@@ -12,8 +15,7 @@ class Peer:
         queries = Queries(AsyncpgDriver(await asyncpg.connect(run.dsn)))
         await queries.install()
         for batch in batches:
-            bodies = [json.dumps(body).encode() for body in batch]
-            await queries.enqueue(["bench"] * len(batch), bodies, [0] * len(batch))
+            await enqueue_many(queries, batch)
 
     async def worker(self, run, handle):
         options = dict(run.settings)
@@ -25,14 +27,16 @@ class Peer:
 
         @manager.entrypoint("bench")
         async def bench(job):
-            await handle(json.loads(job.payload))
+            await handle(orjson.loads(job.payload))
 
         return lambda: manager.run(**options)
 
     async def producer(self, run):
         connection = await asyncpg.connect(run.dsn)
         queries = Queries(AsyncpgDriver(connection))
-        return connection, lambda body: queries.enqueue("bench", json.dumps(body).encode())
+        if run.burst > 1:
+            return connection, lambda bodies: enqueue_many(queries, bodies)
+        return connection, lambda body: queries.enqueue("bench", orjson.dumps(body))
 
 
 if __name__ == "__main__":

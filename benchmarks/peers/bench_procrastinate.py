@@ -40,7 +40,7 @@ class Peer:
         _, task = await open_app(run)
         connection = await psycopg.AsyncConnection.connect(run.dsn, autocommit=True)
         deferrer = task.configure(connection=connection)
-        return connection, lambda body: deferrer.defer_async(**body)
+        return connection, harness.one_by_one(run, lambda body: deferrer.defer_async(**body))
 
 
 if __name__ == "__main__":

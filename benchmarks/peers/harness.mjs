@@ -1,5 +1,5 @@
 // harness.py, for the Node peers.
-import { randomBytes } from "node:crypto";
+import { randomBytes, randomInt } from "node:crypto";
 import { createInterface } from "node:readline";
 import { setTimeout as sleep } from "node:timers/promises";
 import pg from "pg";
@@ -8,10 +8,27 @@ const BATCH = 1000;
 const now = () => Number(process.hrtime.bigint()) / 1e9;
 const say = (line) => new Promise((done) => process.stdout.write(JSON.stringify(line) + "\n", done));
 
+const WORDS = ["blue", "cotton", "shirt", "steel", "lamp", "garden", "chair", "small", "oak", "travel"];
+const many = (length, make) => Array.from({ length: Math.floor(length) }, make);
+const line = () => ({
+  sku: randomBytes(8).toString("hex"),
+  name: many(3, () => WORDS[randomInt(WORDS.length)]).join(" "),
+  quantity: randomInt(1, 10),
+  price: randomInt(100, 100_000) / 100,
+  weight: Math.random(),
+});
+let lists;
+
+function keyOf(run, number) {
+  const n = Math.floor(number / run.copies);
+  const key = run.zipf ? Math.floor(run.keys ** ((n * 0.6180339887498949) % 1)) : n % (run.keys || BATCH);
+  return `k${key * run.copies + (number % run.copies)}`;
+}
+
 function message(run, n) {
   if (run.size < 100) return { n, a: 0 };
-  const note = run.size < 1000 ? "x".repeat(run.size - 65) : randomBytes((run.size - 65) >> 1).toString("hex");
-  return { n, key: `k${n % (run.keys || BATCH)}`, event: "order.created", note };
+  lists ??= run.size < 1000 ? ["x".repeat(run.size - 65)] : many(Math.min(64, 8e6 / run.size), () => many(run.size / 107, line));
+  return { n, key: keyOf(run, n), event: "order.created", note: lists[n % lists.length] };
 }
 
 const messages = (run, first, end) => Array.from({ length: end - first }, (_, i) => message(run, first + i));
@@ -54,6 +71,7 @@ async function produce(peer, run) {
   const enqueue = await peer.producer(run);
   const clients = Array.from({ length: run.connections }, () => new pg.Client(run.dsn));
   await Promise.all(clients.map((client) => client.connect()));
+  message(run, 0);
   const commits = new Array(Math.ceil(run.messages / run.burst)).fill(0), began = now();
   let next = 0;
   await Promise.all(clients.map(async (client) => {

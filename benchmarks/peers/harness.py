@@ -12,9 +12,11 @@ They report in JSON lines. All times are CLOCK_MONOTONIC, which Python and Node 
 import asyncio
 import json
 import os
+import random
 import sys
 import time
 from array import array
+from functools import cache
 from types import SimpleNamespace
 
 import uvloop
@@ -22,12 +24,47 @@ import uvloop
 BATCH = 1000  # so one transaction never holds any of 1,000 keys twice
 
 
+@cache
+def order_lines(size):
+    """Some lists of about `size` bytes each, with the names, ids and floats of a real event."""
+    pick = random.Random(size)
+    words = ["blue", "cotton", "shirt", "steel", "lamp", "garden", "chair", "small", "oak", "travel"]
+
+    def line():
+        return {
+            "sku": pick.randbytes(8).hex(),
+            "name": " ".join(pick.sample(words, 3)),
+            "quantity": pick.randint(1, 9),
+            "price": pick.randint(100, 99_999) / 100,
+            "weight": pick.random(),
+        }
+
+    return [[line() for _ in range(size // 107)] for _ in range(min(64, 8_000_000 // size))]
+
+
+def key_of(run, n):
+    """Keys take turns, or with `zipf` come as often as 1 / their rank. Each copy has keys of its own."""
+    n, copy = divmod(n, run.copies)
+    key = int(run.keys ** (n * 0.6180339887498949 % 1)) if run.zipf else n % (run.keys or BATCH)
+    return f"k{key * run.copies + copy}"
+
+
 def message(run, n):
-    """About `run.size` bytes of JSON. Large ones get noise, which PostgreSQL cannot compress."""
+    """About `run.size` bytes of JSON."""
     if run.size < 100:
         return {"n": n, "a": 0}
-    note = "x" * (run.size - 65) if run.size < 1000 else os.urandom((run.size - 65) // 2).hex()
-    return {"n": n, "key": f"k{n % (run.keys or BATCH)}", "event": "order.created", "note": note}
+    lists = ["x" * (run.size - 65)] if run.size < 1000 else order_lines(run.size)
+    return {"n": n, "key": key_of(run, n), "event": "order.created", "note": lists[n % len(lists)]}
+
+
+def one_by_one(run, enqueue):
+    """For a peer that cannot add many jobs at once inside the caller's transaction."""
+
+    async def enqueue_each(bodies):
+        for body in bodies:
+            await enqueue(body)
+
+    return enqueue_each if run.burst > 1 else enqueue
 
 
 def say(**line):
@@ -79,6 +116,7 @@ async def work(peer, run):
 async def produce(peer, run):
     lanes = [await peer.producer(run) for _ in range(run.connections)]
     firsts, commits = iter(range(0, run.messages, run.burst)), {}
+    message(run, 0)
     began = time.monotonic()
 
     async def lane(connection, enqueue):

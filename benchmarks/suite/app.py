@@ -13,6 +13,7 @@ import relay
 from benchmarks.suite.scenarios import MATCHES
 
 run = SimpleNamespace(**json.loads(os.environ["BENCHMARK_RUN"]))
+fan_out = min(run.routes, MATCHES)
 seen, times = array("q"), array("d")
 app = relay.App()
 
@@ -40,18 +41,23 @@ async def record_or_fail(message: relay.Message) -> None:
     times.append(monotonic())
 
 
+async def record_once(message: relay.Message, transaction: relay.AsyncTransaction) -> None:
+    await transaction.execute("INSERT INTO plain (key) VALUES (%s)", [message.id_text])
+    await record(message)
+
+
 async def take_ballast(message: relay.Message) -> None:
     if run.ballast == "held":
         raise relay.Reject("this dead letter is meant to hold its key")
 
 
 def add_one_of_many(route: int) -> None:
-    topics = [f"order.{(route - back) % run.routes}" for back in range(MATCHES)]
+    topics = [f"order.{(route - back) % run.routes}" for back in range(fan_out)]
 
     @app.handler(*topics, name=f"bench{route}")
     async def record_for_route(message: relay.Message) -> None:
         n = message.payload["n"]
-        seen.append(n * MATCHES + (route - n) % run.routes)
+        seen.append(n * fan_out + (route - n) % run.routes)
         times.append(monotonic())
 
 
@@ -60,6 +66,8 @@ def choose_handler() -> Callable[[relay.Message], object]:
         return take_ballast
     if run.destination == "def":
         return record_on_a_thread
+    if run.destination == "once":
+        return record_once
     return record_slowly if run.handler_seconds else record_or_fail if run.fail_every else record
 
 

@@ -6,6 +6,7 @@ A delivery is known by a number: the message's own, times the fan-out, plus whic
 from bisect import bisect_right
 from collections.abc import Sequence
 
+from benchmarks.peers.harness import key_of
 from benchmarks.suite.children import TrialError
 from benchmarks.suite.scenarios import Scenario
 
@@ -18,9 +19,10 @@ def check(scenario: Scenario, arrived: Sequence[int]) -> int:
     if strays := len(firsts) - scenario.deliveries:
         raise TrialError(f"{strays:,} deliveries arrived that should not have")
     if scenario.keys:
-        latest: dict[int, int] = {}
+        latest: dict[tuple[str, int], int] = {}
         for n in firsts:
-            key = n % (scenario.keys * scenario.fan_out)
+            message, nth_route = divmod(n, scenario.fan_out)
+            key = key_of(scenario, message), (message + nth_route) % scenario.routes
             if n < latest.get(key, -1):
                 raise TrialError(f"delivery {n} arrived after {latest[key]}, which has the same key")
             latest[key] = n

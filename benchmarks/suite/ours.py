@@ -1,5 +1,6 @@
 """The relay as a contender: `relay run`, with default settings."""
 
+import os
 import socket
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from typing import Any
 from benchmarks.suite.children import Reporter, TrialError, spawn
 from benchmarks.suite.contender import Contender, Stage
 from benchmarks.suite.scenarios import Scenario
+from tests.upgrades import released
 
 APP = "benchmarks.suite.app:app"
 SECRET = "whsec_" + "A" * 43 + "="
@@ -104,13 +106,32 @@ class Relay(Contender):
         if kept != scenario.ballast_messages:
             raise TrialError(f"{kept:,} of {scenario.ballast_messages:,} messages of ballast were kept")
 
+    def _environment(self, stage: Stage, role: str) -> dict[str, str]:
+        return stage.environment(role)
+
     def _relay(self, stage: Stage, *arguments: str, role: str = "work") -> subprocess.Popen[bytes]:
         with (stage.folder / "log").open("ab") as log:
             return spawn(
                 stage.stack,
                 [sys.executable, "-m", "relay", *arguments],
                 cwd=stage.folder,
-                env=stage.environment(role) | {"DATABASE_URL": stage.workers_dsn},
+                env=self._environment(stage, role) | {"DATABASE_URL": stage.workers_dsn},
                 stdout=log,
                 stderr=log,
             )
+
+
+class Released(Relay):
+    """An earlier release's hosts and schema, as a peer."""
+
+    def __init__(self, version: int) -> None:
+        self.name, self._version = f"schema-{version}", version
+
+    def takes(self, scenario: Scenario) -> Scenario | None:
+        return scenario if scenario.peers else None
+
+    def _environment(self, stage: Stage, role: str) -> dict[str, str]:
+        code, environment = stage.folder / "release", stage.environment(role)
+        if not code.exists():
+            released.install(self._version, code)
+        return environment | {"PYTHONPATH": os.pathsep.join([str(code), environment["PYTHONPATH"]])}

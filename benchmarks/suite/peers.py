@@ -13,7 +13,7 @@ from benchmarks.suite.contender import ROOT, Contender, Stage
 from benchmarks.suite.scenarios import Scenario
 
 DRIVERS = ROOT / "benchmarks" / "peers"
-EVERY_PEER_RUNS = ("drain", "webhook", "latency", "enqueue")
+EVERY_PEER_RUNS = ("drain", "webhook", "latency", "enqueue", "end-to-end")
 
 
 @dataclass
@@ -36,6 +36,10 @@ class Peer(Contender):
     def takes(self, scenario: Scenario) -> Scenario | None:
         if scenario.peers not in (*EVERY_PEER_RUNS, *self.tuning):
             return None
+        if scenario.kind == "ceiling":
+            copies = scenario.fan_out
+            more = {name: getattr(scenario, name) * copies for name in ("messages", "rate", "burst")}
+            return replace(scenario, routes=1, copies=copies, keys=0, zipf=False, **more)
         return replace(scenario, messages=min(scenario.messages, self.most_messages))
 
     def settings(self, scenario: Scenario) -> dict[str, Any]:
@@ -80,6 +84,7 @@ PEERS = [
             "ordered": _GRAPHILE_ORDERED,
             "latency": {"concurrentJobs": 24, "localQueue": 500},
             "busy": {},
+            "end-to-end": {"pollInterval": 100},
             "busy-keyed": _GRAPHILE_ORDERED,
             "payload": {},
         },

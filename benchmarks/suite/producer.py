@@ -10,16 +10,24 @@ from benchmarks.peers import harness
 def address(run, body):
     """A message's topic and key."""
     topic = f"order.{body['n'] % run.routes}" if run.routes > 1 else "order.created"
-    return topic, f"k{body['n'] % run.keys}" if run.keys else None
+    return topic, body["key"] if run.keys else None
 
 
 class Driver:
     async def load(self, run, batches):
         with psycopg.connect(run.dsn, autocommit=True) as connection:
+            table = "loaded" if run.column else "relay.outbox"
+            connection.execute("CREATE TEMP TABLE loaded (n serial, topic text, key text, payload json)")
             for batch in batches:
-                with connection.cursor().copy("COPY relay.outbox (topic, key, payload) FROM STDIN") as copy:
+                with connection.cursor().copy(f"COPY {table} (topic, key, payload) FROM STDIN") as copy:
                     for body in batch:
                         copy.write_row((*address(run, body), orjson.dumps(body).decode()))
+            if run.column:
+                name, value = run.column.split(" = ")
+                connection.execute(
+                    f"INSERT INTO relay.outbox (topic, key, payload, {name})"
+                    f" SELECT topic, key, payload, {value} FROM loaded ORDER BY n"
+                )
 
     async def producer(self, run):
         if run.driver == "asyncpg":

@@ -6,18 +6,25 @@ from typing import Any, Literal
 EVERY_KEY_DIFFERENT = 10**9
 MATCHES = 3
 """Where there are many routes, each message matches this many."""
+CEILING_P99_MS = 250
 
 
 @dataclass(frozen=True)
 class Scenario:
     name: str
     title: str
-    kind: Literal["drain", "stream", "enqueue", "idle", "start"] = "drain"
-    """A drain empties a backlog. A stream times each message from just before its COMMIT."""
+    kind: Literal["drain", "stream", "enqueue", "idle", "start", "ceiling"] = "drain"
+    """A drain empties a backlog. A stream times each message from just before its COMMIT.
+    A ceiling is the highest rate of a stream that keeps its p99 within `CEILING_P99_MS`."""
     messages: int = 100_000
     scales: bool = True
     size: int = 250
     keys: int = 0
+    zipf: bool = False
+    copies: int = 1
+    """A peer has no routes, so it is given each message as this many jobs."""
+    column: str | None = None
+    """One more of the outbox's columns in a backlog, as `NAME = SQL` over the message's number `n`."""
 
     # The producer.
     rate: int = 0
@@ -34,7 +41,7 @@ class Scenario:
     workers: int = 2
     hosts: int = 1
     routes: int = 1
-    destination: Literal["async", "def", "webhook"] = "async"
+    destination: Literal["async", "def", "webhook", "once"] = "async"
     handler_seconds: float = 0.0
     fail_every: int = 0
     """The first attempt fails for one message in so many."""
@@ -60,7 +67,7 @@ class Scenario:
 
     @property
     def fan_out(self) -> int:
-        return MATCHES if self.routes > 1 else 1
+        return min(self.routes, MATCHES)
 
     @property
     def deliveries(self) -> int:
@@ -103,6 +110,22 @@ BUSY = Scenario(
 # One connection, so that the messages are enqueued in the order of their numbers.
 SNAPSHOT = replace(
     BUSY, connections=1, name="snapshot", title="An old snapshot at 5,000/s", rate=5000, old_snapshot=True
+)
+
+# One connection, as above. `rate` is where the search begins, and each step lasts `messages` / `rate`.
+END_TO_END = Scenario(
+    "end-to-end",
+    "Producers and workers together: 2 kB, Zipf keys, two routes",
+    "ceiling",
+    messages=40_000,
+    rate=4000,
+    burst=50,
+    size=2000,
+    keys=10_000,
+    zipf=True,
+    routes=2,
+    settings='retention_size = "32MB"',  # so that retention is at work within a step
+    peers="end-to-end",
 )
 
 MAIN = [
@@ -165,6 +188,8 @@ CONDITIONS = [
     like(ORDERED, "keys-10k", "Ordered, 10,000 keys", keys=10_000),
     like(ORDERED, "keys-30k", "Ordered, 30,000 keys", keys=30_000),
     like(DRAIN, "20b", "20-byte payloads", size=20, peers="payload"),
+    like(ORDERED, "zipf", "Ordered, Zipf over 10,000 keys", keys=10_000, zipf=True),
+    like(DRAIN, "2kb", "2 kB payloads", size=2000, messages=50_000, peers="payload", plain=()),
     like(DRAIN, "10kb", "10 kB payloads", size=10_000, messages=20_000, peers="payload", plain=()),
     like(DRAIN, "1mb", "1 MB payloads", size=1_000_000, messages=300, peers="payload", plain=()),
     like(DRAIN, "slow-commits", "1 ms commits", commit_ms=1, peers="drain"),
@@ -186,6 +211,20 @@ CONDITIONS = [
     ),
 ]
 
+FEATURES = [
+    like(DRAIN, "priorities", "Ten priorities", column="priority = n % 10"),
+    like(DRAIN, "tenants", "1,000 tenants", column="headers = jsonb_build_object('tenant', 't' || n % 1000)"),
+    like(DRAIN, "dedupe", "A dedupe key on each", column="dedupe_key = 'order-' || n"),
+    like(DRAIN, "tracked", "Tracked jobs", messages=50_000, settings="routes.bench.track = true"),
+    like(DRAIN, "in-flight", "At most 100 in flight", settings="routes.bench.max_in_flight = 100"),
+    *(
+        like(DRAIN, f"limit-{limit}", f"A rate limit of {limit:,} a second", messages=4 * limit, plain=(),
+             ideal_per_second=limit, settings=f'routes.bench.rate_limit = "{limit}/s"')
+        for limit in (5000, 20_000)
+    ),
+    like(DRAIN, "once", "Exactly once, one INSERT each", messages=10_000, destination="once"),
+]  # fmt: skip
+
 SNAPSHOTS = [
     SNAPSHOT,
     like(
@@ -193,5 +232,12 @@ SNAPSHOTS = [
     ),
 ]
 
-GROUPS = {"main": MAIN, "cliffs": CLIFFS, "conditions": CONDITIONS, "snapshots": SNAPSHOTS}
+GROUPS = {
+    "main": MAIN,
+    "together": [END_TO_END],
+    "features": FEATURES,
+    "cliffs": CLIFFS,
+    "conditions": CONDITIONS,
+    "snapshots": SNAPSHOTS,
+}
 SCENARIOS = {scenario.name: scenario for group in GROUPS.values() for scenario in group}

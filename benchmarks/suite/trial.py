@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 
 import psycopg
 
-from benchmarks.suite import arrivals, hardships
+from benchmarks.suite import arrivals, ceiling, hardships
 from benchmarks.suite.children import TrialError, cpu_seconds, family, peak_megabytes
 from benchmarks.suite.contender import Contender, Stage
 from benchmarks.suite.nginx import Nginx
@@ -34,6 +34,8 @@ class Servers:
 
 
 def run(servers: Servers, contender: Contender, scenario: Scenario) -> Figures:
+    if scenario.kind == "ceiling":
+        return ceiling.search(scenario, lambda step: run(servers, contender, step))
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="relay-bench-")))
         dsn = _new_database(stack, servers.database_url)
@@ -92,13 +94,14 @@ class Trial:
     def _stream(self) -> Figures:
         scenario = self._scenario
         self._come_to_rest()
-        before = self._cpu()
+        before, wal = self._cpu(), self._wal()
         # The snapshot ends with the stream, so that a contender that has sunk can still be checked.
         with hardships.old_snapshot(self._stage.dsn) if scenario.old_snapshot else nullcontext():
             lasts = scenario.messages / scenario.rate
             produced = self._contender.child(self._stage, "produce").read(2 * lasts + self._servers.patience)
         self._wait_until_recorded()
         costs = self._costs(before, scenario.deliveries)
+        costs["wal_bytes"] = (self._wal() - wal) / scenario.deliveries
         figures, handled = self._finish()
         if scenario.burst > 1:
             figures["offered"] = scenario.messages / produced["seconds"]
