@@ -7,6 +7,8 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from pool.child.isolator import Isolator as Isolator
+    from pool.child.isolator import ProcessDied as ProcessDied
     from pool.child.worker import Worker as Worker
     from pool.dependencies import Registry as Registry
     from pool.dependencies import Scope as Scope
@@ -16,16 +18,16 @@ if TYPE_CHECKING:
     from pool.errors import DependencyError as DependencyError
     from pool.errors import SettingsError as SettingsError
     from pool.errors import StartError as StartError
-    from pool.health import Health as Health
     from pool.host import Host as Host
+    from pool.host import load as load
     from pool.ipc.shared_state import MOST_SLOTS as MOST_SLOTS
     from pool.ipc.shared_state import Slots as Slots
     from pool.lifetime import Event as Event
     from pool.lifetime import Lifetime as Lifetime
     from pool.lifetime import Stopping as Stopping
-    from pool.loading import load as load
     from pool.logs import LogOptions as LogOptions
     from pool.options import HostOptions as HostOptions
+    from pool.parent.health import Health as Health
     from pool.parent.workers import WorkerExit as WorkerExit
     from pool.parent.workers import WorkerHandle as WorkerHandle
     from pool.parent.workers import Workers as Workers
@@ -54,10 +56,10 @@ else:
         "dependencies": "Registry Scope Scopes is_async",
         "embedded": "HostThread",
         "errors": "DependencyError SettingsError StartError",
-        "health": "Health",
-        "host": "Host",
+        "parent.health": "Health",
+        "host": "Host load",
         "lifetime": "Event Lifetime Stopping",
-        "loading": "load",
+        "child.isolator": "Isolator ProcessDied",
         "logs": "LogOptions",
         "options": "HostOptions",
         "platforms.systemd": "systemd_unit",

@@ -12,45 +12,43 @@ import signal
 import socket
 import threading
 from collections.abc import AsyncIterator
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from pool import logs
-from pool.child.main import Runner, new_loop
+from pool.child.runtime import ChildRuntime
 from pool.child.worker import Identity
-from pool.errors import StartError
+from pool.errors import StartError, describe
 from pool.ipc.channel import Channel
 from pool.ipc.shared_state import SharedState
 from pool.lifetime import resolve
-from pool.loading import describe
 from pool.parent.supervisor import Supervisor
+from pool.plan import Plan
 from pool.platforms import processes
+from pool.platforms.loops import new_loop
 from pool.service import call
-
-if TYPE_CHECKING:
-    from pool.host import Host
 
 
 class _Guest:
-    """Stands in for a child process, so that the same supervisor and runner serve here too."""
+    """Stands in for a child process, so that the same supervisor and runtime serve here too."""
 
-    def __init__(self, host: "Host", loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(self, plan: Plan, loop: asyncio.AbstractEventLoop) -> None:
         self.pid = os.getpid()
         self.exitcode: int | None = None
-        self._host, self._loop = host, loop
+        self._plan, self._loop = plan, loop
 
     def launch(
-        self, identity: Identity, board: SharedState, connection: socket.socket, bell: socket.socket
+        self, identity: Identity, shared: SharedState, connection: socket.socket, bell: socket.socket
     ) -> Self:
-        serving = self._serve(identity, board, Channel(connection, send_timeout=5), bell)
+        serving = self._serve(identity, shared, Channel(connection, send_timeout=5), bell)
         self._serving = asyncio.run_coroutine_threadsafe(serving, self._loop)
         return self
 
     async def _serve(
-        self, identity: Identity, board: SharedState, channel: Channel, bell: socket.socket
+        self, identity: Identity, shared: SharedState, channel: Channel, bell: socket.socket
     ) -> None:
         with bell, contextlib.closing(channel):
             try:
-                await Runner(self._host, identity, board, channel, bell, self._loop).run()
+                await ChildRuntime(self._plan, identity, shared, channel, bell, self._loop).run()
             except Exception as error:
                 channel.send("failed", describe(error))
             finally:
@@ -69,16 +67,16 @@ class _Guest:
 
 
 @contextlib.asynccontextmanager
-async def lifespan(host: "Host") -> AsyncIterator[Supervisor]:
-    if host._health:
-        raise StartError(f"The host {host.name} is already running in this process.")
+async def lifespan(plan: Plan) -> AsyncIterator[Supervisor]:
+    if plan.health:
+        raise StartError(f"The host {plan.name} is already running in this process.")
     if not logging.getLogger().handlers:  # otherwise the app has its own arrangement
-        host._configure_logs()
+        plan.configure_logs()
     logs.mask_records()
-    host.check()
-    configured, host._options = host._options, dataclasses.replace(host._options, workers=1)
+    plan.check()
+    configured, plan.options = plan.options, dataclasses.replace(plan.options, workers=1)
     loop = asyncio.get_running_loop()
-    supervisor = Supervisor(host, embed=_Guest(host, loop).launch)
+    supervisor = Supervisor(plan, embed=_Guest(plan, loop).launch)
     running = asyncio.ensure_future(call(supervisor.run))
     ready = loop.create_future()
     supervisor.ready.on_set(lambda: loop.call_soon_threadsafe(resolve, ready))
@@ -91,9 +89,9 @@ async def lifespan(host: "Host") -> AsyncIterator[Supervisor]:
         running.remove_done_callback(_stop_the_server)
         supervisor.stop()
         await running
-        host._options = configured
+        plan.options = configured
     if supervisor.exit_code:
-        raise StartError(supervisor.failure or f"{host.name} stopped with exit code {supervisor.exit_code}.")
+        raise StartError(supervisor.failure or f"{plan.name} stopped with exit code {supervisor.exit_code}.")
 
 
 def _stop_the_server(_: object) -> None:
@@ -109,12 +107,12 @@ def _stop_the_server(_: object) -> None:
 class HostThread:
     """A host that runs on a thread until `stop`, the end of a `with` block, or the process's exit."""
 
-    def __init__(self, host: "Host") -> None:
+    def __init__(self, plan: Plan) -> None:
         self._pid = os.getpid()
         self._leave: concurrent.futures.Future[None] = concurrent.futures.Future()
         self._started: concurrent.futures.Future[None] = concurrent.futures.Future()
         self._failure: BaseException | None = None
-        self._thread = threading.Thread(target=self._run, args=(host,), name=host.name, daemon=True)
+        self._thread = threading.Thread(target=self._run, args=(plan,), name=plan.name, daemon=True)
         if processes.is_child:  # a spare worker that imports the WSGI module must not start a second host
             return
         self._thread.start()
@@ -140,10 +138,10 @@ class HostThread:
                 self._leave.set_result(None)
             self._thread.join(self._longest_drain)
 
-    def _run(self, host: "Host") -> None:
+    def _run(self, plan: Plan) -> None:
         async def serve() -> None:
-            async with lifespan(host):
-                self._longest_drain = host._options.shutdown_timeout + 4
+            async with lifespan(plan):
+                self._longest_drain = plan.options.shutdown_timeout + 4
                 self._started.set_result(None)
                 await asyncio.wrap_future(self._leave)
 

@@ -9,11 +9,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from pool.dependencies import Scopes
-from pool.errors import StartError
+from pool.errors import StartError, describe
 from pool.lifetime import Lifetime
-from pool.loading import describe
 from pool.options import FLUSH_SECONDS
-from pool.service import STEADY_SECONDS, BackgroundService, Declaration, backoff, call
+from pool.service import STEADY_SECONDS, BackgroundService, Declaration, backoff, call, defines
 
 log = logging.getLogger("pool")
 
@@ -73,11 +72,11 @@ class ServiceGroup:
 
     async def _start(self, declared: Declaration, scopes: Scopes) -> None:
         # A thread cannot be interrupted, so a plain start() finishes and is then stopped like the rest.
-        plain = not inspect.iscoroutinefunction(declared.cls.start) and _defines(declared, "start")
+        plain = not inspect.iscoroutinefunction(declared.cls.start) and defines(declared.cls, "start")
         try:
             async with contextlib.nullcontext() if plain else self._stopping.interrupt():
                 service = await scopes.create(declared.cls)
-                if _defines(declared, "start"):
+                if defines(declared.cls, "start"):
                     await call(service.start)
                 self._members.append(_Member(declared, service))
         except StartError:
@@ -87,7 +86,7 @@ class ServiceGroup:
 
     async def _run(self, member: _Member) -> None:
         declared, failures = member.declared, 0
-        while _defines(declared, "run"):
+        while defines(declared.cls, "run"):
             began = time.monotonic()
             try:
                 await call(member.service.run, self._stopping)
@@ -120,7 +119,7 @@ class ServiceGroup:
     async def _stop_in_reverse(self) -> None:
         for member in reversed(self._members):
             await self._end_run(member)
-            if _defines(member.declared, "stop"):
+            if defines(member.declared.cls, "stop"):
                 await self._finish(f"{member.declared.name}.stop", member.service.stop)
 
     async def _end_run(self, member: _Member) -> None:
@@ -145,7 +144,3 @@ class ServiceGroup:
             self.problems.append(f"{name} {'overran' if limit.expired() else 'failed'}")
             if not limit.expired():
                 log.exception("%s failed", name, extra={"event": "service.stop_failed"})
-
-
-def _defines(declared: Declaration, method: str) -> bool:
-    return getattr(declared.cls, method) is not getattr(BackgroundService, method)

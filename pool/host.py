@@ -1,30 +1,27 @@
 """The host: what an app declares, and the ways to run it."""
 
 import contextlib
-import functools
 import inspect
 import sys
 import types
-from collections.abc import AsyncIterator, Callable, Collection, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, NoReturn, TypeVar, get_args
+from typing import Any, Literal, NoReturn, TypeVar, cast, get_args
 
-from pool import logs
+from pool import embedded, loading, running
+from pool.checks import Check
+from pool.child.isolator import Isolator
 from pool.child.worker import Worker
-from pool.dependencies import Registry, Scopes
+from pool.dependencies import Scopes
 from pool.errors import StartError
-from pool.health import Check, Health, HealthServer
-from pool.lifetime import Lifetime, Stopping
-from pool.loading import Address
-from pool.options import HostOptions
+from pool.lifetime import Lifetime
+from pool.parent.health import Health
 from pool.parent.workers import Workers
-from pool.service import BackgroundService, Declaration, OnError, Placement
+from pool.plan import HasPlan, Plan
+from pool.service import BackgroundService, Declaration, OnError, Placement, defines
 from pool.settings import Settings, parse_duration
 from pool.timers import SHORTEST_INTERVAL, timer
-
-if TYPE_CHECKING:
-    from pool.embedded import HostThread
 
 T = TypeVar("T")
 S = TypeVar("S", bound=BackgroundService)
@@ -33,86 +30,68 @@ Seconds = float | str
 InChild = Literal["host", "worker"]
 
 
-class Host:
+class Host(HasPlan):
     """Reads NAME.toml and NAME_* variables from `root`: by default the working folder, or else the app's."""
-
-    fallbacks: ClassVar[Mapping[str, str]] = {"workers": "WEB_CONCURRENCY"}
-    """Variables, by setting, that fill in what is not set."""
 
     def __init__(self, name: str = "app", *, root: Path | str | None = None) -> None:
         self.name = name
-        self._root = None if root is None else Path(root)
-        self._app_folder = _importing_folder()
-        self._address: Address | None = None
-        self._config: Path | None = None
-        self._overrides: dict[str, object] = {}
-        self._registry = Registry()
-        self._services: list[Declaration] = []
-        self._checks: list[Check] = []
-        self._option_paths: dict[type, str] = {}
-        self._checked = False
-        self._health: Health | None = None
+        folder = None if root is None else Path(root)
+        self._plan = Plan(name, self, folder, _importing_folder(), (Worker, Isolator), (Workers, Health))
 
     # Settings
 
     def configure(self, *, config: Path | None = None, overrides: Mapping[str, object] = {}) -> None:
         """Name the settings file, and set values by dotted path above every layer. Children get both."""
-        self._config = Path(config).absolute() if config else self._config
-        self._overrides |= overrides
-        self._checked = False
-        vars(self).pop("settings", None)
+        self._plan.configure(config, overrides)
 
-    @functools.cached_property
+    @property
     def settings(self) -> Settings:
-        return self._load_settings()
+        return self._plan.settings
 
     def options(self, path: str) -> Callable[[type[T]], type[T]]:
         """Bind a dataclass to a table of the settings, check it at start, and make it injectable."""
 
         def register(cls: type[T]) -> type[T]:
-            self._option_paths[cls] = path
+            self._plan.option_paths[cls] = path
             return cls
 
         return register
 
-    def prepare(self) -> None:
-        """For subclasses: runs once in every process, after the settings load and before any service."""
-
     def check(self) -> None:
         """Raise StartError for a bad setting or dependency. Starts nothing."""
-        self._check(quiet=False)
+        self._plan.check()
 
     # Dependencies
 
     def singleton(self, cls: Any, factory: Callable[..., Any] | None = None) -> None:
         """One for each process. A factory that is a generator cleans up after its `yield`."""
-        self._registry.singleton(cls, factory)
+        self._plan.registry.singleton(cls, factory)
 
     def scoped(self, cls: Any, factory: Callable[..., Any] | None = None) -> None:
         """One for each scope: a message, a tick or a check."""
-        self._registry.scoped(cls, factory)
+        self._plan.registry.scoped(cls, factory)
 
     def transient(self, cls: Any, factory: Callable[..., Any] | None = None) -> None:
         """A new one wherever it is injected."""
-        self._registry.transient(cls, factory)
+        self._plan.registry.transient(cls, factory)
 
     def instance(self, cls: Any, value: object) -> None:
         """A ready-made value, which is never cleaned up."""
-        self._registry.instance(cls, value)
+        self._plan.registry.instance(cls, value)
 
     def override(
         self, cls: Any, *value: object, factory: Callable[..., Any] | None = None
     ) -> AbstractContextManager[object]:
         """For tests: a value or a factory that wins in this process. Used in a `with`, it ends there."""
-        return self._registry.override(cls, *value, factory=factory)
+        return self._plan.registry.override(cls, *value, factory=factory)
 
     def requires(self, function: Callable[..., Any], *given: object) -> None:
         """Declare a function that a child will pass to `Scopes.bind`, so that it is checked at start."""
-        self._registry.requires(function, *given)
+        self._plan.registry.requires(function, *given)
 
     def asked_by(self, function: Callable[..., Any], *given: object) -> set[object]:
         """The types that a function asks for, at any depth, whether or not they are registered."""
-        return self._registry.asked_by(function, *given)
+        return self._plan.registry.asked_by(function, *given)
 
     # Services
 
@@ -136,7 +115,9 @@ class Host:
         def register(cls: type[S]) -> type[S]:
             if not (isinstance(cls, type) and issubclass(cls, BackgroundService)):
                 raise StartError(f"{_name(cls)} must be a class that extends pool.BackgroundService.")
-            self._declare(Declaration(cls, cls.__name__, per, spare, limit, on_error))
+            if not any(defines(cls, m) for m in ("start", "run", "stop")):
+                raise StartError(f"{cls.__name__} would do nothing. Give it a start, run or stop method.")
+            self._plan.declare(Declaration(cls, cls.__name__, per, spare, limit, on_error))
             return cls
 
         return register
@@ -157,7 +138,7 @@ class Host:
         def register(function: F) -> F:
             self.requires(function)
             cls = timer(_name(function), function, seconds, at_start, limit)
-            self._declare(Declaration(cls, _name(function), per, stuck_after=limit))
+            self._plan.declare(Declaration(cls, _name(function), per, stuck_after=limit))
             return function
 
         return register
@@ -171,9 +152,9 @@ class Host:
         def register(function: F) -> F:
             self.requires(function)
             name = _name(function)
-            if name in ("host", "supervisor", "progress") or any(c.name == name for c in self._checks):
-                name = f"{name}_{len(self._checks) + 1}"
-            self._checks.append(Check(name, (tag, *more_tags), per, function))
+            if name in ("host", "supervisor", "progress") or any(c.name == name for c in self._plan.checks):
+                name = f"{name}_{len(self._plan.checks) + 1}"
+            self._plan.checks.append(Check(name, (tag, *more_tags), per, function))
             return function
 
         return register
@@ -182,97 +163,35 @@ class Host:
 
     def run(self) -> NoReturn:
         """Supervise the services in child processes until a stop, then exit."""
-        from pool.running import run
-
-        run(self)
+        running.run(self._plan)
 
     async def serve(self) -> int:
         """`run`, as an awaitable that returns the exit code. Cancelling it drains the host."""
-        from pool.running import serve
-
-        return await serve(self)
+        return await running.serve(self._plan)
 
     @contextlib.asynccontextmanager
     async def lifespan(self, app: object = None) -> AsyncIterator[None]:
         """Run the services on this event loop for the length of the block, as an ASGI lifespan does."""
-        from pool.embedded import lifespan
-
-        async with lifespan(self):
+        async with embedded.lifespan(self._plan):
             yield
 
-    def start_thread(self) -> "HostThread":
+    def start_thread(self) -> embedded.HostThread:
         """Run the services on a thread of this process, as beside a WSGI app. Returns once they are ready."""
-        from pool.embedded import HostThread
-
-        return HostThread(self)
+        return embedded.HostThread(self._plan)
 
     async def health(self, tag: str = "ready") -> dict[str, bool]:
         """Each check with this tag and whether it passes, for a web app that serves its own health page."""
-        return await self._health.report(tag) if self._health else {"host": False}
+        return await self._plan.health(tag) if self._plan.health else {"host": False}
 
     def scopes(self) -> contextlib.aclosing[Scopes]:
         """For tests, in an `async with`: the dependencies alone, with no service running."""
         self.check()
-        return contextlib.aclosing(self._scopes(Lifetime(lambda exit_code: None), {}))
+        return contextlib.aclosing(self._plan.scopes(Lifetime(lambda exit_code: None), {}))
 
-    # What the rest of the package asks of a host
 
-    def _load_settings(self) -> Settings:
-        root = self._root
-        if root is None and self._config is None:
-            folders = (Path.cwd(), self._app_folder or Path.cwd())
-            files = (folder / name for name in (f"{self.name}.toml", ".env") for folder in folders)
-            root = next((file.parent for file in files if file.is_file()), None)
-        return Settings.load(
-            self.name, config=self._config, root=root, overrides=self._overrides, fallbacks=self.fallbacks
-        )
-
-    def _check(self, *, quiet: bool) -> None:
-        if self._checked:
-            return
-        self._options = self.settings.bind(HostOptions)
-        self.settings.bind(logs.LogOptions, "log")
-        self.prepare()
-        for cls, path in self._option_paths.items():
-            self.instance(cls, self.settings.bind(cls, path))
-        self.settings.check_unknown(quiet=quiet)
-        everywhere = (Settings, HostOptions, Lifetime, Stopping)
-        self._registry.check(
-            builtins=(*everywhere, Worker),
-            services=[declared.cls for declared in self._services if declared.per != "supervisor"],
-            absent=dict.fromkeys((Workers, Health), 'Only a service with per="supervisor" can have it.'),
-        )
-        self._registry.check(
-            builtins=(*everywhere, Workers, Health),
-            services=[declared.cls for declared in self._services if declared.per == "supervisor"],
-            absent={Worker: "A supervisor service runs in no worker. Inject Workers to see them."},
-            required=False,
-        )
-        self._checked = True
-
-    def _configure_logs(self, worker: str | None = None) -> None:
-        logs.configure(self.settings.bind(logs.LogOptions, "log"), worker=worker)
-
-    def _scopes(self, lifetime: Lifetime, instances: Mapping[type, object]) -> Scopes:
-        builtins = {Settings: self.settings, HostOptions: self._options}
-        return Scopes(
-            self._registry, {**builtins, Lifetime: lifetime, Stopping: lifetime.stopping, **instances}
-        )
-
-    def _declare(self, declared: Declaration) -> None:
-        if declared not in self._services:  # prepare() runs again after configure()
-            self._services.append(declared)
-
-    def _declared(self, per: Collection[str], *, spare: bool = False) -> list[Declaration]:
-        services = self._services
-        if self._options.health.port is not None:
-            services = [Declaration(HealthServer, "HealthServer", "supervisor"), *services]
-        return [declared for declared in services if declared.per in per and (declared.spare or not spare)]
-
-    def _placements(self) -> list[str]:
-        """The kinds of process that have something to run."""
-        checks = self._checks if self._options.health.port is not None else []
-        return sorted({declared.per for declared in self._services} | {check.per for check in checks})
+def load(path: str) -> Host:
+    """The host at "module:attribute", or the one that a function or class there returns."""
+    return cast(Host, loading.load(loading.parse_address(path)).owner)
 
 
 def _importing_folder() -> Path | None:

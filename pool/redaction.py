@@ -20,7 +20,7 @@ _pattern: re.Pattern[str] | None = None
 class Secret(str):
     """Text that is masked in its repr and, once bound from settings, wherever it turns up in a log."""
 
-    __slots__ = ()
+    __slots__ = ("__weakref__",)
 
     def __repr__(self) -> str:
         return f"Secret({MASK!r})"

@@ -5,25 +5,22 @@ import logging
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from pool.errors import StartError
 from pool.extras import how_to_install
-
-if TYPE_CHECKING:
-    from pool.host import Host
+from pool.plan import Plan
 
 
 @contextlib.contextmanager
-def watching(host: "Host", reload: Callable[[], None]) -> Iterator[None]:
+def watching(plan: Plan, reload: Callable[[], None]) -> Iterator[None]:
     try:
         import watchfiles
     except ImportError:
         raise StartError(f"reload needs watchfiles. {how_to_install('reload')}") from None
     logging.getLogger("watchfiles").setLevel(logging.WARNING)
-    folders = {host.settings.root, *(file.parent for file in host.settings.files)}
-    if host._app_folder and not {"site-packages", "bin", "Scripts"} & set(host._app_folder.parts):
-        folders.add(host._app_folder)
+    folders = {plan.settings.root, *(file.parent for file in plan.settings.files)}
+    if plan.app_folder and not {"site-packages", "bin", "Scripts"} & set(plan.app_folder.parts):
+        folders.add(plan.app_folder)
     sources = watchfiles.PythonFilter(extra_extensions=(".toml", ".env"))
     done = threading.Event()
 

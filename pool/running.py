@@ -6,51 +6,57 @@ import logging
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 from pool import logs
 from pool.errors import StartError
-from pool.loading import locate
+from pool.loading import locate, refuse_green_threads, refuse_shadows
 from pool.parent.log import flush
 from pool.parent.supervisor import Supervisor
+from pool.plan import Plan
 from pool.platforms import processes
+from pool.reloading import watching
 from pool.service import call
-
-if TYPE_CHECKING:
-    from pool.host import Host
 
 log = logging.getLogger("pool")
 
 INTERRUPTED = 130
 
 
-def run(host: "Host") -> NoReturn:
+def run(plan: Plan) -> NoReturn:
     if processes.is_child:
         raise StartError("Workers import the app, so call host.run() under `if __name__ == '__main__':`.")
+    stop_began: list[float] = []
+
+    def supervise(attach: Callable[[Supervisor], object] = lambda _: None) -> int:
+        with _Signals(restore=False) as signals, _supervisor(plan, owns_process=True) as supervisor:
+            if supervisor is None:
+                return 1
+            supervisor.stopping.on_set(lambda: stop_began.append(time.monotonic()))
+            signals.attach(supervisor)
+            attach(supervisor)
+            return supervisor.run()
+
     if sys.platform == "win32":
         from pool.platforms import windows
 
-        exit_code = windows.run_if_service(host.name, lambda attach: supervise(host, attach))
+        exit_code = windows.run_if_service(plan.name, supervise)
     else:
-        exit_code = supervise(host)
+        exit_code = supervise()
     # Python's own exit would wait on a blocked stderr, or on an executor's hung name look-up.
     if not flush(0.1) or threading.active_count() > 2:  # this thread and the log's
-        processes.leave(exit_code)
+        message, extra = "An atexit function overran, and was cut off", {"event": "host.atexit_overran"}
+        seconds = (
+            max(1.0, stop_began[0] + plan.options.shutdown_timeout - time.monotonic()) if stop_began else 1
+        )
+        processes.leave(exit_code, seconds, lambda: log.warning(message, extra=extra))
     sys.exit(exit_code)
 
 
-def supervise(host: "Host", attach: Callable[[Supervisor], object] = lambda _: None) -> int:
-    with _Signals(restore=False) as signals, _supervisor(host, owns_process=True) as supervisor:
-        if supervisor is None:
-            return 1
-        signals.attach(supervisor)
-        attach(supervisor)
-        return supervisor.run()
-
-
-async def serve(host: "Host") -> int:
-    with _Signals(restore=True) as signals, _supervisor(host, owns_process=False) as supervisor:
+async def serve(plan: Plan) -> int:
+    with _Signals(restore=True) as signals, _supervisor(plan, owns_process=False) as supervisor:
         if supervisor is None:
             return 1
         signals.attach(supervisor)
@@ -65,21 +71,21 @@ async def serve(host: "Host") -> int:
 
 
 @contextlib.contextmanager
-def _supervisor(host: "Host", *, owns_process: bool) -> Iterator[Supervisor | None]:
+def _supervisor(plan: Plan, *, owns_process: bool) -> Iterator[Supervisor | None]:
     """None, with the cause logged, when the host cannot start."""
     with contextlib.ExitStack() as stack:
         supervisor: Supervisor | None
         logs.configure()
         try:
-            host._configure_logs()
-            host.check()
-            if {"host", "worker"} & set(host._placements()):
-                host._address = locate(host)
-            supervisor = Supervisor(host, owns_process=owns_process)
-            if host._options.reload:
-                from pool.reloading import watching
-
-                stack.enter_context(watching(host, supervisor.reload))
+            plan.configure_logs()
+            refuse_shadows()
+            refuse_green_threads()
+            plan.check()
+            if {"host", "worker"} & set(plan.placements()):
+                plan.address = locate(plan)
+            supervisor = Supervisor(plan, owns_process=owns_process)
+            if plan.options.reload:
+                stack.enter_context(watching(plan, supervisor.reload))
         except StartError as error:
             log.error("%s", error, extra={"event": "host.failed"})
             supervisor = None

@@ -50,6 +50,10 @@ class Declaration:
     on_error: OnError = "stop"
 
 
+def defines(cls: type[BackgroundService], method: str) -> bool:
+    return getattr(cls, method) is not getattr(BackgroundService, method)
+
+
 async def call_off_loop(function: Callable[..., Any], *args: object) -> Any:
     """Await an async function; run a plain one on a daemon thread, which cannot hold up the exit."""
     try:

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from pool.dependencies import Scopes
+from pool.errors import describe
 from pool.lifetime import Stopping
-from pool.loading import describe
 from pool.service import BackgroundService, call
 
 log = logging.getLogger("pool")

@@ -8,6 +8,7 @@ from functools import partial
 from types import NoneType, SimpleNamespace, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
+from pool.dependencies.closing import closing_factory
 from pool.errors import DependencyError
 
 Lifetime = Literal["singleton", "scoped", "transient"]
@@ -67,9 +68,10 @@ class Graph:
         inner = _innermost(factory)
         async_generator = inspect.isasyncgenfunction(inner)
         is_generator = async_generator or inspect.isgeneratorfunction(inner)
-        node = Node(
-            key, lifetime, factory, needs, async_generator or is_async(factory), is_generator, scoped_by
-        )
+        if closing := closing_factory(factory):
+            factory, is_generator, async_generator = closing, True, inspect.isasyncgenfunction(closing)
+        awaited = async_generator or is_async(factory)
+        node = Node(key, lifetime, factory, needs, awaited, is_generator, scoped_by)
         self._nodes[key] = node
         return node
 

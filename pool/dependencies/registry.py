@@ -75,13 +75,11 @@ class Registry:
     ) -> None:
         """Raises DependencyError for anything missing, circular or captive, without building a thing.
 
-        `builtins` are the types that `Scopes` will be handed. `services` will be passed to `Scopes.create`.
+        `builtins` are the types that need no provider. `services` will be passed to `Scopes.create`.
         `absent` are built in only in another kind of process, each with advice. `required` is whether
         the functions declared by `requires` run in this kind.
         """
-        from pool.dependencies.scopes import Scopes
-
-        providers, instances = self.resolved(dict.fromkeys((Scopes, *builtins)))
+        providers, instances = self.resolved(dict.fromkeys(builtins))
         for fn, given in self._required if required else ():
             Graph(providers, instances, given, absent).needs(fn, skip=len(given))
         every_given = {key for _, given in self._required for key in given}

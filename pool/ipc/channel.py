@@ -1,7 +1,7 @@
 """Short messages between the parent and one child: a JSON array on each line.
 
-Child to parent: loaded, started, failed, draining, stop, drained, checked.
-Parent to child: start, drain, check.
+Child to parent: loaded, started, failed, may_linger, lingering, draining, trouble, stop, problems, answer.
+Parent to child: start, linger, drain, ask.
 """
 
 import contextlib

@@ -11,9 +11,10 @@ from typing import Any
 from pool.errors import StartError
 
 MOST_SLOTS = SLOTS = 65_536
-STAMP_EVERY = 0.25
+TICK = 0.25
+"""How often a child shows that its loop turns, and how often the parent looks."""
 
-_STAMP, _LEASE, _PATIENCE, _RESERVED = range(4)
+_TURNED_AT, _LEASE, _PATIENCE, _RESERVED = range(4)
 _HEADER = 64
 _COLUMN = MOST_SLOTS * 8
 _STACK_AT = _HEADER + 4 * _COLUMN
@@ -32,19 +33,19 @@ class _Field:
     def __init__(self, index: int) -> None:
         self._index = index
 
-    def __get__(self, board: "SharedState", owner: type) -> float:
-        return board._header[self._index]
+    def __get__(self, shared: "SharedState", owner: type) -> float:
+        return shared._header[self._index]
 
-    def __set__(self, board: "SharedState", value: float) -> None:
-        board._header[self._index] = value
+    def __set__(self, shared: "SharedState", value: float) -> None:
+        shared._header[self._index] = value
 
 
 class SharedState:
-    stamp = _Field(_STAMP)
+    turned_at = _Field(_TURNED_AT)
     """When the worker's loop last turned; 0.0 while it imports the app."""
     lease = _Field(_LEASE)
     patience = _Field(_PATIENCE)
-    """How long the stamp may stand still while no slot is in use."""
+    """How long the loop may stand still while no slot is in use."""
     _reserved = _Field(_RESERVED)
 
     def __init__(self, arena: Any = None) -> None:
@@ -84,9 +85,9 @@ class SharedState:
         used = (slot for slot in range(int(self._reserved)) if 0 < self._deadlines[slot] <= due_by)
         return [(self._labels[slot], self._tags[slot]) for slot in used]
 
-    def in_hand(self) -> list[tuple[int, float]]:
+    def in_hand(self) -> list[tuple[int, int, float]]:
         deadlines = self._deadlines[: int(self._reserved)].tolist()
-        return [(self._labels[slot], deadline) for slot, deadline in enumerate(deadlines) if deadline]
+        return [(self._labels[slot], self._tags[slot], due) for slot, due in enumerate(deadlines) if due]
 
     def record_stacks(self) -> None:
         """In the worker: on SIGUSR2 or a fatal fault, write every thread's stack here. Needs no GIL."""

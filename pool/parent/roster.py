@@ -11,6 +11,7 @@ from pool.options import HostOptions
 from pool.parent.child import Child, Launch
 from pool.parent.log import log
 from pool.parent.workers import WorkerExit
+from pool.platforms.families import Family
 from pool.service import STEADY_SECONDS, backoff
 
 HOST, WORKER, BOTH = ("host",), ("worker",), ("host", "worker")
@@ -39,6 +40,7 @@ class Roster:
         """Replaced and never changed, so that other threads can read it."""
         self.was_complete = False
         self._spawn, self._embed = spawn, embed
+        self.family = Family()
         self._records: dict[Place, _Record] = {}
         self._spare_not_before = 0.0
 
@@ -66,6 +68,7 @@ class Roster:
     def reconcile(self, now: float) -> None:
         """Start what is missing and drain what is replaced. Raises StartError to give up."""
         places = self.places()
+        self._let_linger(now)
         for place in places:
             self._fill(place, now)
         if not self.was_complete:
@@ -78,6 +81,29 @@ class Roster:
             if child.loaded and not child.allowed_to_start and not child.leaving and alone:
                 child.allow_start()
 
+    def _let_linger(self, now: float) -> None:
+        room = self.options.most_lingering - sum(child.leaving for child in self._workers())
+        for child in self.children:
+            if not child.wish_to_linger:
+                continue
+            if child not in self._workers():
+                child.let_linger()
+            elif room > 0:
+                child.let_linger()
+                room -= 1
+            elif not self.options.most_lingering:
+                child.let_linger()
+                child.drain(now + self.options.shutdown_timeout)
+
+    @property
+    def _most_workers(self) -> int:
+        """A reload that asks for fewer workers still has the old number to replace."""
+        reloading = any(child.outdated and not child.leaving for child in self.children)
+        return max(self.options.most_workers, self._options_before_reload.most_workers if reloading else 0)
+
+    def _workers(self) -> list[Child]:
+        return [child for child in self.children if child.identity.per == WORKER and not child.spare]
+
     def _fill(self, place: Place, now: float) -> None:
         holders = [child for child in self.at(place) if not child.leaving or child.signalled]
         if not holders:
@@ -86,9 +112,11 @@ class Roster:
             # A reload replaces one child at a time.
             one_is_starting = any(child.state == "starting" for child in self.children)
             wanted = all(child.outdated for child in holders) and not one_is_starting
+        if place[0] == WORKER and len(self._workers()) >= self._most_workers:
+            return
         if wanted and now >= self._records.setdefault(place, _Record()).not_before:
             try:
-                self._add(Identity(os.urandom(6).hex(), place[1], place[0]), self._embed or self._spawn)
+                self._add(place, self._embed or self._spawn)
             except OSError as error:
                 self._could_not_start(place, f"A process cannot be started: {error}", certain=True)
 
@@ -105,7 +133,7 @@ class Roster:
     def add_spare(self) -> None:
         if not any(child.spare for child in self.children) and time.monotonic() >= self._spare_not_before:
             try:
-                self._add(Identity(os.urandom(6).hex(), self.options.workers, WORKER, True), self._spawn)
+                self._add((WORKER, self.options.workers), self._spawn, spare=True)
             except (OSError, StartError) as error:
                 self._spare_failed(str(error))
 
@@ -113,7 +141,8 @@ class Roster:
         log.error("A spare worker cannot start: %s", reason, extra={"event": "worker.start_failed"})
         self._spare_not_before = time.monotonic() + WAIT_AFTER_FAILED_SPARE
 
-    def _add(self, identity: Identity, launch: Launch) -> None:
+    def _add(self, place: Place, launch: Launch, *, spare: bool = False) -> None:
+        identity = Identity(os.urandom(6).hex(), place[1], place[0], self.family.branch(), spare)
         self.children += (Child(identity, launch, self.options),)
 
     def outdate(self, options: HostOptions) -> None:
@@ -124,6 +153,7 @@ class Roster:
 
     def remove(self, child: Child) -> None:
         self.children = tuple(other for other in self.children if other is not child)
+        self.family.end(child.identity.family)
 
     def note_exit(self, child: Child, ended: WorkerExit, now: float) -> None:
         """Decide when its place is filled again. Raises StartError when the host should give up."""

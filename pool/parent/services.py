@@ -5,27 +5,29 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from pool.errors import describe
 from pool.group import ServiceGroup
 from pool.lifetime import Lifetime
-from pool.loading import describe
-
-if TYPE_CHECKING:
-    from pool.host import Host
-
+from pool.parent.health import HealthServer
+from pool.plan import Plan
+from pool.service import Declaration
 
 STOP_SECONDS = 1.5
 
 
 class SupervisorServices:
     def __init__(
-        self, host: "Host", lifetime: Lifetime, instances: Mapping[type, Any], failed: Callable[[str], None]
+        self, plan: Plan, lifetime: Lifetime, instances: Mapping[type, Any], failed: Callable[[str], None]
     ) -> None:
         self.lifetime = lifetime
         self._failed = failed
-        self._group = ServiceGroup(host._declared(("supervisor",)), lifetime)
-        self._scopes = host._scopes(lifetime, instances)
+        declarations = plan.declared(("supervisor",))
+        if plan.options.health.port is not None:
+            declarations.insert(0, Declaration(HealthServer, "HealthServer", "supervisor"))
+        self._group = ServiceGroup(declarations, lifetime)
+        self._scopes = plan.scopes(lifetime, instances)
         self.loop = asyncio.SelectorEventLoop()
         self._thread = threading.Thread(target=self._run, name="supervisor services", daemon=True)
         self.turned_at = time.monotonic()

@@ -1,6 +1,7 @@
 """The parent's one loop. No user code runs in it, so nothing can stall it."""
 
-import functools
+import asyncio
+import contextlib
 import math
 import os
 import queue
@@ -8,36 +9,38 @@ import selectors
 import socket
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
+from pool.child.main import child_main
+from pool.child.worker import Identity
 from pool.errors import StartError
-from pool.health import Health
 from pool.ipc.channel import hush, ring
-from pool.ipc.shared_state import STAMP_EVERY
+from pool.ipc.shared_state import TICK, SharedState
 from pool.lifetime import Event, Lifetime
+from pool.loading import Recipe
 from pool.options import HostOptions
+from pool.parent.app_metrics import AppMetrics
 from pool.parent.child import KILL_AFTER_DEADLINE, Child, Launch
+from pool.parent.health import Health
 from pool.parent.log import flush, log
 from pool.parent.roster import Roster
 from pool.parent.services import STOP_SECONDS, SupervisorServices
-from pool.parent.spawning import spawn
 from pool.parent.workers import Workers
+from pool.plan import Plan
 from pool.platforms import processes
+from pool.platforms.spawning import Process, spawn
 from pool.platforms.systemd import Notifier
-
-if TYPE_CHECKING:
-    from pool.host import Host
 
 
 class Supervisor:
-    def __init__(self, host: "Host", *, embed: Launch | None = None, owns_process: bool = False) -> None:
-        self.roster = Roster(host._options, host._placements(), functools.partial(spawn, host), embed)
+    def __init__(self, plan: Plan, *, embed: Launch | None = None, owns_process: bool = False) -> None:
+        self.roster = Roster(plan.options, plan.placements(), self._spawn, embed)
         self.ready, self.stopping = Event(), Event()
         self.exit_code = 0
         self.failure: str | None = None
         self.turned_at = time.monotonic()
-        self.health = Health(self, host._checks)
-        self._host, self._embedded = host, embed is not None
+        self.health = Health(self, plan.checks)
+        self._app_metrics = AppMetrics()
+        self._plan, self._embedded = plan, embed is not None
         self._reaps = owns_process and processes.adopts_orphans()
         self._systemd = Notifier(enabled=not self._embedded)
         self._reloading = False
@@ -49,10 +52,26 @@ class Supervisor:
         lifetime = Lifetime(self.stop)
         lifetime.started.on_set(lambda: ring(self._bell))
         instances = {Workers: self._workers, Health: self.health}
-        self.services = SupervisorServices(host, lifetime, instances, self._fail_soon)
+        self.services = SupervisorServices(plan, lifetime, instances, self._fail_soon)
+        self.services_loop: asyncio.AbstractEventLoop = self.services.loop
 
     def run(self) -> int:
-        self._host._health = self.health
+        # Inside another app's process, there is no worker whose programs could be told from the app's.
+        with contextlib.nullcontext() if self._embedded else self.roster.family.guard():
+            return self._supervise()
+
+    async def app_metrics(self) -> str:
+        return await self._app_metrics.render(self.roster.children)
+
+    def _spawn(
+        self, identity: Identity, shared: SharedState, connection: socket.socket, bell: socket.socket
+    ) -> Process:
+        with connection, bell:
+            recipe = Recipe.of(self._plan)
+            return spawn(str(identity), child_main, recipe, identity, shared.arena, connection, bell)
+
+    def _supervise(self) -> int:
+        self._plan.health = self.health.report
         self.services.start()
         try:
             while self.roster.children or not self.stopping.is_set():
@@ -61,7 +80,7 @@ class Supervisor:
                 while not self._requests.empty():
                     self._requests.get()()
                 try:
-                    self._bury_the_dead(now)
+                    self._collect_exits(now)
                     for child in self.roster.children:
                         child.kill_if_overdue(now)
                     if self.services.lifetime.started.is_set() and not self.stopping.is_set():
@@ -71,7 +90,7 @@ class Supervisor:
                 self._report(now)
         finally:
             self._kill_all()  # there are none left, unless the loop itself failed
-            self._host._health = None
+            self._plan.health = None
             self._problems += self.services.stop()
             self._bell.close()
             self._doorbell.close()
@@ -101,10 +120,10 @@ class Supervisor:
     # The steps of the loop.
 
     def _wait(self) -> None:
-        """Sleep until a request, a child's message, a kill that is due or the next look at the stamps."""
+        """Sleep until a request, a child's message, a kill that is due or the next look at the children."""
         children = self.roster.children
         # A closed channel means that an exit status is moments away.
-        timeout = 0.002 if any(child.channel.closed for child in children) else STAMP_EVERY
+        timeout = 0.002 if any(child.channel.closed for child in children) else TICK
         next_kill = min((child.kill_at for child in children), default=math.inf)
         with getattr(selectors, "PollSelector", selectors.SelectSelector)() as selector:
             selector.register(self._doorbell, selectors.EVENT_READ)
@@ -128,27 +147,33 @@ class Supervisor:
                     child.state = "running" if child.state == "starting" else child.state
                 case ["failed", reason]:
                     child.failure = reason
+                case ["may_linger", reason, stuck] if not child.leaving:
+                    child.wish_to_linger = reason, stuck
+                case ["may_linger" | "lingering", reason, stuck]:
+                    child.mark_lingering(reason, stuck)
                 case ["draining", reason, stuck]:
-                    if reason and not stuck:
-                        extra = {"event": "worker.retiring"}
-                        log.info("The %s is retiring: %s", child.identity, reason, extra=extra)
                     child.signalled = reason is None and not child.leaving
                     timeout = math.inf if child.pid == os.getpid() else self.roster.options.shutdown_timeout
                     child.mark_draining(time.monotonic() + timeout, stuck)
-                case ["drained", problems]:
+                case ["trouble", reason]:
+                    child.trouble = reason
+                case ["problems", problems]:
                     child.problems += problems
-                case ["checked", tag, results]:
-                    child.answer(tag, results)
+                case ["answer", question, result]:
+                    if question == "metrics":
+                        self._app_metrics.heard(child, result)
+                    child.answer(question, result)
                 case ["stop", exit_code]:
                     self._drain(exit_code)
 
-    def _bury_the_dead(self, now: float) -> None:
+    def _collect_exits(self, now: float) -> None:
         for child in self.roster.children:
             if not child.has_ended():
                 continue
             self._hear(child)
             self.roster.remove(child)
-            ended = child.bury()
+            ended = child.close()
+            self._app_metrics.ended(child)
             if "worker" in child.identity.per:
                 self.services.call_soon(self._workers._exited, ended)
             if self.stopping.is_set():
@@ -172,7 +197,7 @@ class Supervisor:
         if (self._reloading or not self.ready.is_set()) and self.roster.complete():
             self._reloading = False
             extra = {"event": "host.ready", "workers": running, "pid": os.getpid()}
-            log.info("%s is ready", self._host.name, extra=extra)
+            log.info("%s is ready", self._plan.name, extra=extra)
             self._systemd.ready()
             self.ready.set()
         self._systemd.status(f"Workers running: {running}")
@@ -203,7 +228,7 @@ class Supervisor:
         if self.stopping.is_set():
             return
         try:
-            options = self._host._load_settings().bind(HostOptions)
+            options = self._plan.load_settings().bind(HostOptions)
         except StartError as error:
             message = "The reload failed, so the old settings stay. %s"
             log.error(message, error, extra={"event": "host.reload_failed"})

@@ -31,11 +31,17 @@ class WorkerHandle(Protocol):
     state: Literal["starting", "running", "draining", "stuck"]
     lingering: bool
     """It has been replaced, and is finishing the work that it has in hand."""
+    trouble: str | None
+    """What the worker last set as its `trouble`."""
     lease: float
     counters: "memoryview[float]"
 
-    def in_hand(self) -> list[tuple[int, float]]:
-        """The label and deadline of each slot that is in use."""
+    @property
+    def blocked_seconds(self) -> float:
+        """How long its event loop has been seen to stand still."""
+
+    def in_hand(self) -> list[tuple[int, int, float]]:
+        """The label, tag and deadline of each slot that is in use."""
 
     def wake(self) -> None:
         """Run the worker's `on_wake` callbacks. Never blocks; wakes that pile up become one."""

@@ -2,11 +2,12 @@
 
 import atexit
 import contextlib
+import io
 import os
 import signal
 import sys
 import threading
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import NoReturn
 
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGHUP") if hasattr(signal, name)]
@@ -97,16 +98,32 @@ def reap_strangers(own: Container[int]) -> None:
                 os.waitpid(ended.si_pid, 0)
 
 
-def leave(exit_code: int) -> NoReturn:
-    """Exit without waiting for threads, after giving `atexit` functions a second."""
+def leave(exit_code: int, seconds: float = 1.0, overran: Callable[[], object] = lambda: None) -> NoReturn:
+    """Exit without waiting for threads, after giving `atexit` functions so many seconds."""
 
-    def tidy() -> None:
-        atexit._run_exitfuncs()
+    def flush() -> None:
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(Exception):
                 stream.flush()
 
-    tidying = threading.Thread(target=tidy, daemon=True)
-    tidying.start()
-    tidying.join(1)
+    if not _finishes(atexit._run_exitfuncs, seconds):
+        _finishes(overran, 0.2)
+    _finishes(flush, 0.2)
     os._exit(exit_code)
+
+
+def _finishes(step: Callable[[], object], seconds: float) -> bool:
+    thread = threading.Thread(target=step, daemon=True)
+    thread.start()
+    thread.join(seconds)
+    return not thread.is_alive()
+
+
+def become_child() -> None:
+    """The first steps of a process that a host has spawned."""
+    global is_child
+    die_with_parent()
+    release_signals()
+    is_child = True
+    if isinstance(sys.stdout, io.TextIOWrapper):  # or a kill would lose what was printed
+        sys.stdout.reconfigure(line_buffering=True)

@@ -1,9 +1,11 @@
 """How much of the machine this container may use."""
 
+import contextlib
 import math
 import os
+import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 MEMORY_PER_PROCESS = 128 * 2**20
@@ -57,3 +59,13 @@ def resident_memory() -> int:
         import resource
 
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def memory_of(pids: Iterable[int]) -> int:
+    """Bytes that these processes hold, on Linux. A page that several share is divided between them."""
+    total = 0
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            found = re.search(r"^Pss: +(\d+)", Path(f"/proc/{pid}/smaps_rollup").read_text(), re.MULTILINE)
+            total += int(found[1]) * 1024 if found else 0
+    return total

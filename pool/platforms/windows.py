@@ -7,16 +7,22 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from pool.errors import StartError
 from pool.extras import how_to_install
+from pool.lifetime import Event
 from pool.redaction import redact
 
-if TYPE_CHECKING:
-    from pool.parent.supervisor import Supervisor
 
-Supervise = Callable[[Callable[["Supervisor"], object]], int]
+class Supervisor(Protocol):
+    ready: Event
+    stopping: Event
+
+    def stop(self) -> None: ...
+
+
+Supervise = Callable[[Callable[[Supervisor], object]], int]
 
 _NOT_STARTED_AS_A_SERVICE = 1063
 _SERVICE_SPECIFIC_ERROR = 1066
@@ -71,11 +77,11 @@ def _service_class(name: str, supervise: Supervise, finished: Callable[[int], No
                     win32service.SERVICE_STOPPED, win32ExitCode=_SERVICE_SPECIFIC_ERROR, svcExitCode=exit_code
                 )
 
-        def _attach(self, supervisor: "Supervisor") -> None:
+        def _attach(self, supervisor: Supervisor) -> None:
             self._reporter = threading.Thread(target=self._report, args=(supervisor,), daemon=True)
             self._reporter.start()
 
-        def _report(self, supervisor: "Supervisor") -> None:
+        def _report(self, supervisor: Supervisor) -> None:
             """The manager gives up on a service that is pending and silent, so those states are repeated."""
             reported = None
             while not self._done.wait(0.2):

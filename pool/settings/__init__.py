@@ -4,17 +4,18 @@ import logging
 import os
 import re
 from collections.abc import Iterable, Mapping
-from functools import reduce
 from pathlib import Path
 from typing import TypeVar
 
 from pool.errors import SettingsError
-from pool.redaction import Secret, printable
-from pool.settings.binding import DEFAULT, Binder, Setting, masked
-from pool.settings.layers import Variables, flags, read_dotenv, read_toml
-from pool.settings.tree import Node, fold, join
+from pool.redaction import Secret
+from pool.settings.binding import Binder, Setting, masked
+from pool.settings.files import Files
+from pool.settings.layers import Sources
+from pool.settings.rereading import Followed, Rereader
+from pool.settings.tree import DEFAULT, Node, fold, join
 from pool.settings.units import Duration, Size, parse_duration, parse_size
-from pool.settings.unknown import find_unknown
+from pool.settings.unknown import find_unknown, is_meant_as_a_setting
 
 __all__ = ["Duration", "Secret", "Setting", "Settings", "Size", "parse_duration", "parse_size"]
 
@@ -25,16 +26,19 @@ log = logging.getLogger("pool.settings")
 class Settings:
     """The merged layers. Each value knows where it came from."""
 
-    def __init__(
-        self, name: str, environment: str, root: Path, tree: Node, files: Iterable[Path] = ()
-    ) -> None:
+    def __init__(self, name: str, sources: Sources, files: Files) -> None:
+        try:
+            environment, tree, read = sources.merge(files)
+        except RecursionError:
+            raise SettingsError(f"The settings of {name} are nested too deeply to read.") from None
         self.name = name
         self.environment = environment
-        self.root = root
-        self.files = tuple(files)  # those that were read
+        self.root = sources.root
+        self.files = tuple(read)  # those that were read
         self._tree = tree
         self._from_code: dict[str, Node] = {}
-        self._binder = Binder(root)
+        self._rereader: Rereader[Settings] = Rereader(files, lambda: Settings(name, sources, files))
+        self._binder = Binder(self.root, files)
         self._binder.know("", "environment")
         self._binder.note("environment", environment, (tree.child("environment") or Node(DEFAULT)).origin)
 
@@ -56,24 +60,10 @@ class Settings:
         root = Path(named_root or root or (config.parent if config else "")).absolute()
         if not root.is_dir() and (named_root or not config):
             raise SettingsError(f"The content root {root} is not a folder. Set {prefix}ROOT to one.")
-        base = config or root / f"{name}.toml"
-        files = [base] if config or base.exists() else []
-        process = Variables({key: value for key, value in os.environ.items() if key not in locators})
-        try:
-            dotenv = Variables(read_dotenv(root / ".env"), ".env")
-            lower = [*dotenv.fallbacks(fallbacks), *process.fallbacks(fallbacks)]
-            lower += [read_toml(file, file.name) for file in files]
-            upper = [*dotenv.prefixed(prefix), *process.prefixed(prefix), *flags(overrides)]
-            environment = _environment([*lower, *upper])
-            overlay = base.with_name(f"{base.stem}.{environment}{base.suffix}")
-            if overlay.exists():
-                files.append(overlay)
-                lower.append(read_toml(overlay, overlay.name))
-            tree = reduce(Node.under, [*lower, *upper], Node(DEFAULT))
-        except RecursionError:
-            raise SettingsError(f"The settings of {name} are nested too deeply to read.") from None
-        files += [root / ".env"] if (root / ".env").is_file() else []
-        return cls(name, environment, root, tree, [file.absolute() for file in files])
+        toml = (config or root / f"{name}.toml").absolute()
+        variables = {key: value for key, value in os.environ.items() if key not in locators}
+        sources = Sources(prefix, root, toml, bool(config), variables, dict(overrides), fallbacks)
+        return cls(name, sources, Files())
 
     def names(self, path: str, *, known: Iterable[str] = ()) -> list[str]:
         """The children of a table. One that means a `known` name, such as a handler's, is spelt so."""
@@ -85,10 +75,18 @@ class Settings:
     def get(self, path: str) -> object | None:
         """One value as it was written, or None."""
         node = self._find(path)
+        table_path, _, name = path.rpartition(".")
+        if (table := self._find(table_path)) and table.child(f"{name}_file"):
+            node = self._binder.setting(table, table_path, name)
         return node and node.plain()
 
     def bind(self, cls: type[T], path: str = "", *, defaults: Mapping[str, object] = {}) -> T:
         """A dataclass from the table at `path`. `defaults` come from code and lose to every layer."""
+        options = self._bind(cls, path, defaults)
+        Followed(self._rereader, lambda later: later._bind(cls, path, defaults), options)
+        return options
+
+    def _bind(self, cls: type[T], path: str, defaults: Mapping[str, object]) -> T:
         node = self._find(path)
         if defaults:
             code = Node.of(defaults, "code")
@@ -105,10 +103,10 @@ class Settings:
                 self._binder.whole.add(fold(name))
 
     def check_unknown(self, *, quiet: bool = False) -> None:
-        """After all binds, refuses a name that no class knew. A variable is only logged, unless `quiet`."""
+        """After all binds, refuses a name that no class knew. A stray variable is logged, unless `quiet`."""
         for path, tree in [("", self._tree), *self._from_code.items()]:
-            for node, line in find_unknown(tree, path, self._binder.known, self._binder.whole):
-                if not node.variable:
+            for node, inner, line in find_unknown(tree, path, self._binder.known, self._binder.whole):
+                if not node.variable or is_meant_as_a_setting(node, inner, self._binder.known):
                     raise SettingsError(line)
                 if not quiet and node.origin.startswith(_prefix(self.name)):  # not a fallback
                     log.warning("%s", line, extra={"event": "settings.unknown"})
@@ -126,15 +124,6 @@ class Settings:
             self._binder.know(table, name)
             node, table = node and node.child(name), join(table, name)
         return node
-
-
-def _environment(layers: list[Node]) -> str:
-    for layer in reversed(layers):
-        if node := layer.child("environment"):
-            if not (isinstance(node.value, str) and re.fullmatch(r"[\w-]{1,64}", node.value.strip())):
-                raise SettingsError(printable(f"environment must be a name such as staging ({node.origin})."))
-            return node.value.strip().lower()
-    return "production"
 
 
 def _prefix(name: str) -> str:

@@ -1,6 +1,8 @@
 """Builds typed options from the tree, and notes each setting that it meets."""
 
 import dataclasses
+import keyword
+import os
 import re
 from collections import abc
 from dataclasses import MISSING, dataclass
@@ -9,14 +11,14 @@ from types import NoneType, UnionType
 from typing import Annotated, Any, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from pool.errors import SettingsError
-from pool.redaction import MASK, Secret, mask, printable, redact, register
+from pool.redaction import MASK, Secret, mask, printable, redact, register_secret
 from pool.settings import values
-from pool.settings.tree import Node, fold, join, json_table
+from pool.settings.files import Files
+from pool.settings.tree import DEFAULT, Node, fold, join, json_table
 from pool.settings.unknown import closest, not_a_setting
 
 T = TypeVar("T")
 
-DEFAULT = "default"
 _SECRET_NAME = re.compile(r"(password|passwd|secret|token|(api|access|private|secret)_?key|authorization)s?$")
 _LISTS = {tuple: tuple, list: list, set: set, frozenset: frozenset, abc.Sequence: tuple}
 _TABLES = (dict, abc.Mapping)
@@ -32,14 +34,37 @@ class Setting:
 
 
 class Binder:
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, files: Files) -> None:
         self.root = root
+        self._files = files
         self.met: dict[str, Setting] = {}  # by path; values not yet masked
         self.known: dict[str, set[str]] = {}  # the names in each table, by its folded path
         self.whole: set[str] = set()  # folded paths whose value takes in all that is under it
 
     def know(self, table: str, name: str) -> None:
         self.known.setdefault(fold(table), set()).add(name)
+
+    def setting(self, table: Node, table_path: str, name: str) -> Node | None:
+        """The child called `name`, or the content of the file that `name_file` names: the later layer's."""
+        node, pointer = table.child(name), table.child(f"{name}_file")
+        if pointer is None or pointer.value is None:
+            return node
+        self.know(table_path, f"{name}_file")
+        path = join(table_path, name)
+        if node and node.layer > pointer.layer:
+            return node
+        if node and node.layer == pointer.layer:
+            origins = " and ".join(dict.fromkeys([node.origin, pointer.origin]))
+            raise SettingsError(printable(f"Set {path} or {path}_file, not both ({origins})."))
+        file = self.root / str(pointer.value)
+        try:
+            if not (text := self._files.read(file).strip()):
+                raise SettingsError(f"{file} is empty.")
+        except SettingsError as error:
+            # Not quoted, in case the secret itself was given in place of its path.
+            reason = error if os.access(file, os.F_OK) else "There is no such file."
+            raise SettingsError(printable(f"{path} cannot be read ({pointer.origin}). {reason}")) from None
+        return Node.of(text, pointer.origin, variable=True)
 
     def options(self, cls: type[T], node: Node, path: str) -> T:
         if not dataclasses.is_dataclass(cls):
@@ -51,19 +76,27 @@ class Binder:
         if type(node.value) is cls:  # an instance from code, perhaps with later layers over it
             node = Node.of(_fields_of(node.value), node.origin).under(dataclasses.replace(node, value=None))
         self.expect_table(node, path)
-        fields = [field for field in dataclasses.fields(cls) if field.init]
-        for field in fields:
-            self.know(path, field.name)
-        arguments = {field.name: self._field(field, kinds[field.name], node, path) for field in fields}
+        fields = {_setting_name(field.name): field for field in dataclasses.fields(cls) if field.init}
+        for name in fields:
+            self.know(path, name)
+        # A field that is itself called `key_file` keeps that name from meaning "`key`, in a file".
+        given = {
+            name: node.child(name) if f"{name}_file" in fields else self.setting(node, path, name)
+            for name in fields
+        }
+        arguments = {
+            f.name: self._field(f, kinds[f.name], given[name], node, path) for name, f in fields.items()
+        }
         try:
             return cls(**arguments)
         except ValueError as error:
-            raise _refusal(str(error), arguments, node, path) from None
+            raise _refusal(str(error), arguments, given, path) from None
 
-    def _field(self, field: dataclasses.Field[Any], kind: Any, table: Node, table_path: str) -> object:
-        path = join(table_path, field.name)
+    def _field(
+        self, field: dataclasses.Field[Any], kind: Any, node: Node | None, table: Node, table_path: str
+    ) -> object:
+        path = join(table_path, _setting_name(field.name))
         default = field.default if field.default_factory is MISSING else field.default_factory()
-        node = table.child(field.name)
         if node and node.value is None and node.children is None and NoneType not in get_args(kind):
             node = None  # None from code means "not given"
         if dataclasses.is_dataclass(default):
@@ -98,7 +131,7 @@ class Binder:
     def note(self, path: str, value: object, origin: str) -> None:
         if _SECRET_NAME.search(fold(path)) and isinstance(value, str):
             value = Secret(value)
-            register(value)
+            register_secret(value)
         self.met[path] = Setting(path, value, origin)
 
     def _convert(self, kind: Any, node: Node, path: str) -> object:
@@ -123,7 +156,7 @@ class Binder:
         value = arguments[-1](node.value) if origin is Annotated else values.convert(kind, node.value)
         for text in (value, node.value):
             if isinstance(text, Secret):
-                register(text)
+                register_secret(text)
         return self.root / value if isinstance(value, Path) else value
 
     def _either(self, kinds: tuple[Any, ...], node: Node, path: str) -> object:
@@ -146,7 +179,7 @@ class Binder:
         elif len(kinds) != len(items):
             raise ValueError(f"must have {len(kinds)} items")
         converted = []
-        inner = Binder(self.root)  # a list is reported as one setting
+        inner = Binder(self.root, self._files)  # a list is reported as one setting
         for index, (kind, item) in enumerate(zip(kinds, items, strict=True)):
             child, child_path = Node.of(item, node.origin), f"{path}[{index}]"
             converted.append(inner._convert(kind, child, child_path))
@@ -160,7 +193,13 @@ class Binder:
         self.expect_table(node, path)
         table: dict[str, object] = {}
         for name, child in (node.children or {}).items():
-            if not child.spelt and fold(path).endswith("headers"):
+            spelt = child.spelt
+            if kind in (str, Secret) and (pointer := _pointer(node, name)):
+                self.know(path, name)
+                name = pointer.removesuffix("_file")
+                name = node.spelling(name) or name
+                spelt, child = (node.child(name) or child).spelt, self.setting(node, path, name) or child
+            if not spelt and fold(path).endswith("headers"):
                 name = name.replace("_", "-")  # which a variable's name cannot hold
             inner = join(path, name)
             self.know(path, name)
@@ -195,8 +234,23 @@ def masked(value: object, name: str = "") -> object:
     return value if value is None or isinstance(value, int | float) else redact(str(value))
 
 
+def _setting_name(field: str) -> str:
+    """A field called `from_` holds the setting `from`."""
+    return field[:-1] if field.endswith("_") and keyword.iskeyword(field[:-1]) else field
+
+
+def _pointer(table: Node, name: str) -> str | None:
+    """In a table with free names, the `NAME_file` that goes with this one. `X-File` is just a header."""
+    pointer = name if name.endswith("_file") else table.spelling(f"{name}_file")
+    return pointer if pointer and pointer.endswith("_file") else None
+
+
 def _fields_of(options: Any) -> dict[str, object]:
-    return {field.name: getattr(options, field.name) for field in dataclasses.fields(options) if field.init}
+    return {
+        _setting_name(field.name): getattr(options, field.name)
+        for field in dataclasses.fields(options)
+        if field.init
+    }
 
 
 def _takes_tables(kind: Any) -> bool:
@@ -221,14 +275,16 @@ def _is_small(value: object) -> bool:
     return isinstance(value, int) and abs(value) < 10**15
 
 
-def _refusal(reason: str, arguments: dict[str, object], node: Node, path: str) -> SettingsError:
+def _refusal(
+    reason: str, arguments: dict[str, object], nodes: dict[str, Node | None], path: str
+) -> SettingsError:
     """What a class's own check said, with the place where the settings that it names were set."""
     reason = redact(reason).rstrip(".")
     for secret in _secrets_in(list(arguments.values())):  # even those too short to hide from a whole log
         if mask(secret) == MASK:
             reason = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", MASK, reason)
     words = re.findall(r"\w+", reason)
-    given = {name: child for name in arguments if (child := node.child(name))}
+    given = {name: child for name, child in nodes.items() if child}
     named = [child for name, child in given.items() if name in words] or given.values()
     origins = ", ".join(dict.fromkeys(child.origin for child in named)) or DEFAULT
     if path and not reason.startswith(path):

@@ -4,9 +4,25 @@ import json
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from enum import IntEnum, auto
 from typing import Any
 
 from pool.errors import SettingsError
+
+DEFAULT = "default"
+
+
+class Layer(IntEnum):
+    """Later wins."""
+
+    CODE = auto()
+    PLATFORM_DOTENV = auto()
+    PLATFORM = auto()
+    TOML = auto()
+    ENVIRONMENT_TOML = auto()
+    DOTENV = auto()
+    VARIABLES = auto()
+    FLAGS = auto()
 
 
 def fold(name: str) -> str:
@@ -27,6 +43,7 @@ class Node:
     children: dict[str, "Node"] | None = None
     variable: bool = False  # its value came from a variable
     spelt: bool = True  # False while only variables have named it, so that its case and hyphens are unknown
+    layer: Layer = Layer.CODE
 
     _folded: dict[str, list[str]] = field(default_factory=dict, init=False)
 
@@ -46,6 +63,11 @@ class Node:
         if name not in self.children:
             self._folded.setdefault(fold(name), []).append(name)
         self.children[name] = child
+
+    def place_in(self, layer: Layer) -> None:
+        self.layer = layer
+        for child in (self.children or {}).values():
+            child.place_in(layer)
 
     def spelling(self, name: str) -> str | None:
         """The name of the child that `name` means."""

@@ -8,8 +8,8 @@ from pool.settings.tree import Node, fold, join
 
 def find_unknown(
     node: Node, path: str, known: Mapping[str, set[str]], whole: Collection[str]
-) -> Iterator[tuple[Node, str]]:
-    """Each outermost unknown node under `node`, with a line that describes it."""
+) -> Iterator[tuple[Node, str, str]]:
+    """Each outermost unknown node under `node`, with its path and a line that describes it."""
     if fold(path) in whole:
         return
     names = known.get(fold(path), set())
@@ -21,9 +21,11 @@ def find_unknown(
         if fold(name) in folded and not shadowed:
             yield from find_unknown(child, inner, known, whole)
         elif path and name in known.get("", ()) and not child.variable and not closest(name, names):
-            yield child, f"{not_a_setting(inner, child, ())} Move {name} above the first [table]."
+            yield child, inner, f"{not_a_setting(inner, child, ())} Move {name} above the first [table]."
+        elif not path and child.variable and _is_spelt_flat(name, known):
+            yield child, inner, f"{not_a_setting(inner, child, ())} Put __ after each table's name."
         else:
-            yield child, not_a_setting(inner, child, names)
+            yield child, inner, not_a_setting(inner, child, names)
 
 
 def not_a_setting(path: str, node: Node, names: Iterable[str]) -> str:
@@ -39,3 +41,16 @@ def closest(name: str, names: Iterable[str]) -> str | None:
     wanted = fold(name)[:100]
     anagrams = [each for each in by_fold if sorted(each) == sorted(wanted)]
     return next((by_fold[each] for each in anagrams or get_close_matches(wanted, by_fold, 1, 0.7)), None)
+
+
+def is_meant_as_a_setting(node: Node, path: str, known: Mapping[str, set[str]]) -> bool:
+    """Whether an unknown variable is surely a mistake. Kubernetes injects RELAY_PORT and the like."""
+    if "." in path or (path and node.children is not None and node.value is None):  # it has a __
+        return True
+    return _is_spelt_flat(path, known) and not str(node.value).startswith(("tcp://", "udp://"))
+
+
+def _is_spelt_flat(name: str, known: Mapping[str, set[str]]) -> bool:
+    """Whether it would be a setting, had it __ in place of some _."""
+    flat = {fold(f"{table}_{each}") for table, names in known.items() if table for each in names}
+    return name in flat or name.removesuffix("_file") in flat

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from datetime import date, datetime, time
@@ -32,13 +33,13 @@ def convert(kind: Any, value: object) -> object:
 
 
 def items_of(value: object, *, variable: bool) -> list[object]:
-    """A list's items. A lone value is a list of one; a variable holds JSON, or items between commas."""
+    """A list's items. A lone value is a list of one; a variable holds JSON, commas or lines."""
     if isinstance(value, list | tuple | set | frozenset):
         return list(value)
     if not (variable and isinstance(value, str)):
         return [value]
     if not value.lstrip().startswith("["):
-        return [item.strip() for item in value.split(",") if item.strip()]
+        return [item.strip() for item in re.split("[,\\n]", value) if item.strip()]
     try:
         return list(json.loads(value))
     except (ValueError, RecursionError):

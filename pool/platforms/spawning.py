@@ -1,19 +1,13 @@
-"""Starting a child process."""
+"""Starting a fresh Python process."""
 
 import os
-import socket
+import signal
 import sys
 import types
-from typing import TYPE_CHECKING, Protocol
+from collections.abc import Callable
+from typing import Protocol
 
-from pool.child.main import child_main
-from pool.child.worker import Identity
-from pool.ipc.shared_state import SharedState
-from pool.loading import locate
 from pool.platforms.processes import signals_held
-
-if TYPE_CHECKING:
-    from pool.host import Host
 
 
 class Process(Protocol):
@@ -26,26 +20,29 @@ class Process(Protocol):
     def close(self) -> None: ...
 
 
-def spawn(
-    host: "Host", identity: Identity, board: SharedState, connection: socket.socket, bell: socket.socket
-) -> Process:
+def spawn(name: str, target: Callable[..., object], *arguments: object) -> Process:
     import multiprocess
 
     # Never fork: a forked child shares the sockets and locks of whatever the app opened on import.
     process: multiprocess.Process = multiprocess.get_context("spawn").Process(
-        target=child_main,
-        args=(locate(host), host._config, host._overrides, identity, board.arena, connection, bell),
-        name=str(identity),
+        target=target, args=arguments, name=name
     )
     _do_without_tracker()
     # multiprocess would have the child run our main script first, outside all error handling.
     main, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
     try:
-        with signals_held(), connection, bell:
+        with signals_held():
             process.start()
     finally:
         sys.modules["__main__"] = main
     return process  # type: ignore[no-any-return]
+
+
+def describe_exit(code: int) -> str:
+    try:
+        return f"signal {signal.Signals(-code).name}"
+    except ValueError:
+        return f"exit code {code}"
 
 
 def _do_without_tracker() -> None:

@@ -59,22 +59,6 @@ class Webhook:
                 raise ValueError(f"secret {secret} must start with whsec_")
 
 
-@pytest.fixture
-def load(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.delenv("DATABASE_URL", raising=False)
-
-    def load(toml=None, *, dotenv=None, env=None, **arguments):
-        for name, content in (("shop.toml", toml), (".env", dotenv)):
-            if content is not None:
-                Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        for name, value in (env or {}).items():
-            monkeypatch.setenv(name, value)
-        return Settings.load("shop", fallbacks={"database_url": "DATABASE_URL"}, **arguments)
-
-    return load
-
-
 def bind_all(settings):
     top = settings.bind(Top)
     paths = {name: f"routes.{name}" for name in settings.names("routes")}
@@ -236,7 +220,7 @@ def test_a_bad_file_is_one_line_that_names_the_cause(load, toml, expected):
 
 
 def test_a_named_file_must_exist(load):
-    assert "Cannot read other.toml" in refusal(load, config=Path("other.toml"))
+    assert "other.toml: No such file" in refusal(load, config=Path("other.toml"))
 
 
 def test_a_broken_dotenv_line_is_named_but_not_shown(load):
@@ -296,7 +280,7 @@ def test_tables_in_a_list_are_checked_too(load):
 
 
 def test_an_unknown_variable_is_only_logged_and_changes_nothing(load, caplog):
-    env = {"SHOP_HEALTH_PORT": "tcp://10.0.0.1:80", "SHOP_WORKERS__X": "1", "SHOP_WORKRES": "2"}
+    env = {"SHOP_HEALTH_PORT": "tcp://10.0.0.1:80", "SHOP_SERVICE_HOST": "10.0.0.1", "SHOP_WORKRES": "2"}
     settings = load("workers = 3", env=env)
     assert bind_all(settings)[0].workers == 3
     assert settings.get("health.port") is None

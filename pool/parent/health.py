@@ -6,56 +6,41 @@ import json
 import logging
 import socket
 import time
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Sequence
 from http import HTTPStatus
-from typing import TYPE_CHECKING, Any
+from typing import Protocol
 
-from pool.errors import StartError
-from pool.loading import describe
+from pool.checks import Check, Probe, run_checks
+from pool.errors import StartError, describe
+from pool.lifetime import Event
 from pool.options import HostOptions
+from pool.parent.child import Child
+from pool.parent.roster import Roster
 from pool.service import BackgroundService
-
-if TYPE_CHECKING:
-    from pool.parent.child import Child
-    from pool.parent.supervisor import Supervisor
 
 log = logging.getLogger("pool")
 
-Probe = Callable[[], Awaitable[object]]
-
 _LONGEST_REQUEST = 16_384
 _MOST_CONNECTIONS = 128
+_METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
-@dataclass(frozen=True)
-class Check:
-    name: str
-    tags: tuple[str, ...]
-    per: str
-    function: Callable[..., Any]
+class HostState(Protocol):
+    """What the supervisor shows of itself."""
 
+    roster: Roster
+    ready: Event
+    stopping: Event
+    turned_at: float
+    services_loop: asyncio.AbstractEventLoop
 
-async def run_checks(checks: Mapping[str, Probe], timeout: float) -> dict[str, bool]:
-    """A check passes unless it returns something false other than None, raises or overruns."""
-
-    async def passes(name: str, probe: Probe) -> bool:
-        try:
-            async with asyncio.timeout(timeout):
-                result = await probe()
-            return result is None or bool(result)
-        except Exception as error:
-            log.warning("The check %s failed: %s", name, describe(error), extra={"event": "health.failed"})
-            return False
-
-    results = await asyncio.gather(*(passes(name, probe) for name, probe in checks.items()))
-    return dict(zip(checks, results, strict=True))
+    async def app_metrics(self) -> str: ...
 
 
 class Health:
     """Injectable in supervisor services, which may add checks and pages. Those run on their loop."""
 
-    def __init__(self, supervisor: "Supervisor", checks: Sequence[Check]) -> None:
+    def __init__(self, supervisor: HostState, checks: Sequence[Check]) -> None:
         self._supervisor = supervisor
         self._checks = checks
         self._probes: dict[str, dict[str, Probe]] = {"live": {}, "ready": {}}
@@ -73,7 +58,7 @@ class Health:
         """Each check with this tag, and whether it passes. Any event loop may await it."""
         if tag not in self._tags():  # an empty report would pass for a healthy one
             raise ValueError(f"No health check has the tag {tag!r}. Use one of: {', '.join(self._tags())}.")
-        loop = self._supervisor.services.loop
+        loop = self._supervisor.services_loop
         return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self._report(tag), loop))
 
     def _tags(self) -> list[str]:
@@ -95,9 +80,10 @@ class Health:
         # A check whose process is not running has not passed; but a start or a drain is not death.
         return results if tag == "live" else dict.fromkeys((check.name for check in tagged), False) | results
 
-    async def _ask(self, child: "Child", tag: str, names: list[str], timeout: float) -> dict[str, bool]:
+    async def _ask(self, child: Child, tag: str, names: list[str], timeout: float) -> dict[str, bool]:
         try:
-            return await asyncio.wait_for(asyncio.wrap_future(child.check(tag)), timeout + 0.5)
+            answer = asyncio.wrap_future(child.ask(f"health/{tag}"))
+            return dict(await asyncio.wait_for(answer, timeout + 0.5))
         except TimeoutError:
             return dict.fromkeys(names, False)
 
@@ -120,6 +106,10 @@ class Health:
         }
 
     async def _respond(self, path: str) -> tuple[HTTPStatus, str, str]:
+        if path == "/metrics":
+            content_type, own = self._pages.get(path, (_METRICS_TYPE, None))
+            text = (await own()).rstrip("\n") + "\n" if own else ""
+            return HTTPStatus.OK, content_type, text + await self._supervisor.app_metrics()
         if path in self._pages:
             content_type, render = self._pages[path]
             return HTTPStatus.OK, content_type, await render()
