@@ -14,7 +14,6 @@ import threading
 from collections.abc import AsyncIterator
 from typing import Self
 
-from pool import logs
 from pool.child.runtime import ChildRuntime
 from pool.child.worker import Identity
 from pool.errors import StartError, describe
@@ -72,7 +71,7 @@ async def lifespan(plan: Plan) -> AsyncIterator[Supervisor]:
         raise StartError(f"The host {plan.name} is already running in this process.")
     if not logging.getLogger().handlers:  # otherwise the app has its own arrangement
         plan.configure_logs()
-    logs.mask_records()
+    plan.protect_logs()
     plan.check()
     configured, plan.options = plan.options, dataclasses.replace(plan.options, workers=1)
     loop = asyncio.get_running_loop()

@@ -15,7 +15,7 @@ from pool.child.isolator import Isolator
 from pool.child.worker import Worker
 from pool.dependencies import Scopes
 from pool.errors import StartError
-from pool.lifetime import Lifetime
+from pool.lifetime import Lifetime, Stopping
 from pool.parent.health import Health
 from pool.parent.workers import Workers
 from pool.plan import HasPlan, Plan
@@ -115,7 +115,9 @@ class Host(HasPlan):
         def register(cls: type[S]) -> type[S]:
             if not (isinstance(cls, type) and issubclass(cls, BackgroundService)):
                 raise StartError(f"{_name(cls)} must be a class that extends pool.BackgroundService.")
-            if not any(defines(cls, m) for m in ("start", "run", "stop")):
+            # A constructor alone is enough to subscribe to one of these.
+            subscribes = self.asked_by(cls) & {Worker, Workers, Health, Lifetime, Stopping}
+            if not subscribes and not any(defines(cls, method) for method in ("start", "run", "stop")):
                 raise StartError(f"{cls.__name__} would do nothing. Give it a start, run or stop method.")
             self._plan.declare(Declaration(cls, cls.__name__, per, spare, limit, on_error))
             return cls

@@ -93,6 +93,11 @@ class Plan:
 
     def configure_logs(self, worker: str | None = None) -> None:
         logs.configure(self.settings.bind(logs.LogOptions, "log"), worker=worker)
+        self.protect_logs()
+
+    def protect_logs(self) -> None:
+        """The packages that the host's class comes from, such as a framework's, must be heard."""
+        logs.protect(kind.__module__.partition(".")[0] for kind in type(self.owner).__mro__[:-1])
 
     def scopes(self, lifetime: Lifetime, instances: Mapping[type, object]) -> Scopes:
         builtins = {Settings: self.settings, HostOptions: self.options}

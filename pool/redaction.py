@@ -10,7 +10,10 @@ _SHORTEST_SECRET = 4  # anything shorter is all over ordinary text
 _URL = re.compile(r"([a-z][a-z0-9+.-]*):(?://(\S+))?", re.IGNORECASE)
 # The bounds keep a search linear in the length of the text. Digits before a slash are a port.
 _URL_PASSWORD = re.compile(r'(://[^\s:/"]{0,128}:)(?!\d{1,5}/)[^\s"]{1,256}@')
-_NAMED_PASSWORD = re.compile(r"(password ?= ?)('(?:\\.|[^'\\]){0,256}'|[^\s&]+)", re.IGNORECASE)
+# The quote that closes a JSON string is not part of a password.
+_NAMED_PASSWORD = re.compile(
+    r"""(password ?= ?)('(?:\\.|[^'\\]){0,256}'|(?:[^\s&"]|"(?![,}\]]))+)""", re.IGNORECASE
+)
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 _registered: dict[str, str] = {}

@@ -23,6 +23,7 @@ from pool.service import call
 log = logging.getLogger("pool")
 
 INTERRUPTED = 130
+_OUR_THREADS = {"MainThread", "pool.parent.log", "log writer"}
 
 
 def run(plan: Plan) -> NoReturn:
@@ -46,12 +47,12 @@ def run(plan: Plan) -> NoReturn:
     else:
         exit_code = supervise()
     # Python's own exit would wait on a blocked stderr, or on an executor's hung name look-up.
-    if not flush(0.1) or threading.active_count() > 2:  # this thread and the log's
+    if not flush(0.1):
+        processes.leave(exit_code)
+    if {thread.name for thread in threading.enumerate()} - _OUR_THREADS:
+        left = stop_began[0] + plan.options.shutdown_timeout - time.monotonic() if stop_began else 0
         message, extra = "An atexit function overran, and was cut off", {"event": "host.atexit_overran"}
-        seconds = (
-            max(1.0, stop_began[0] + plan.options.shutdown_timeout - time.monotonic()) if stop_began else 1
-        )
-        processes.leave(exit_code, seconds, lambda: log.warning(message, extra=extra))
+        processes.leave(exit_code, max(left, 1), lambda: log.warning(message, extra=extra))
     sys.exit(exit_code)
 
 

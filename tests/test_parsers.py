@@ -22,7 +22,7 @@ from hypothesis import strategies as st
 import pool
 import relay
 from pool import redaction
-from pool.health import HealthServer
+from pool.parent.health import HealthServer
 from relay import payloads
 from relay.cli import send
 from relay.destinations import headers, network

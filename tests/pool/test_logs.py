@@ -3,12 +3,13 @@ import logging
 import os
 import subprocess
 import sys
+import textwrap
 
 import pytest
 
 from pool import logs
 from pool.errors import StartError
-from pool.redaction import Secret, mask, printable, redact, register
+from pool.redaction import Secret, mask, printable, redact, register_secret
 
 log = logging.getLogger("shop.orders")
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX pipes and terminals")
@@ -66,10 +67,8 @@ def test_levels_are_set_for_each_logger_and_configuring_again_replaces_them(conf
 @pytest.mark.parametrize("form", ["json", "text"])
 def test_secrets_reach_no_part_of_a_record(configure, form):
     secret = 'Vw1"back\\slash'
-    register(secret)
+    register_secret(secret)
     read = configure(format=form)
-    logging.getLogger().addHandler(logging.StreamHandler())  # as basicConfig does
-    configure(format=form)
     try:
         raise KeyError(secret)
     except KeyError:
@@ -108,8 +107,8 @@ def test_a_start_error_hides_secrets_wherever_it_is_shown():
 
 
 def test_a_development_password_does_not_blank_out_ordinary_words():
-    register("postgres://postgres:postgres@localhost/dev")
-    register("stdout:")
+    register_secret("postgres://postgres:postgres@localhost/dev")
+    register_secret("stdout:")
     assert redact("postgres is down; try stdout:") == "postgres is down; try stdout:"
 
 
@@ -175,3 +174,102 @@ def test_a_frozen_writer_does_not_freeze_the_others():
     os.close(writer)
     with os.fdopen(reader) as pipe:
         assert len(pipe.readlines()) == 200
+
+
+def run_python(code, **options):
+    return subprocess.run([sys.executable, "-c", textwrap.dedent(code)], text=True, timeout=60, **options)
+
+
+@posix
+@pytest.mark.parametrize("setup", ["", "logging.basicConfig(level='INFO')"])
+def test_lines_are_dropped_and_counted_sooner_than_block_on_a_stderr_that_nobody_reads(setup):
+    code = f"""
+        import logging
+        from pool import logs
+        from pool.logs import lines
+        lines.MOST_WAITING_BYTES = 50_000
+        {setup}
+        logs.configure()
+        for _ in range(1000):
+            logging.info("x" * 1000)
+        print("not blocked", flush=True)
+        input()
+    """
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen([sys.executable, "-c", textwrap.dedent(code)], text=True, **pipes) as child:
+        assert child.stdout.readline() == "not blocked\n"
+        written, notice = next((n, line) for n, line in enumerate(child.stderr) if "xxx" not in line)
+        child.communicate("\n")
+    assert f"{1000 - written} log lines were dropped" in notice
+
+
+@pytest.mark.parametrize("when", ["import", "start"])
+def test_a_host_is_heard_once_through_the_apps_own_dict_config(launch, when):
+    app = launch(f"""
+    import logging.config
+
+    def set_up():
+        logging.config.dictConfig({{
+            "version": 1,
+            "formatters": {{"own": {{"format": "OWN %(message)s"}}}},
+            "handlers": {{"console": {{"class": "logging.StreamHandler", "formatter": "own"}}}},
+            "root": {{"handlers": ["console"], "level": "INFO"}},
+        }})
+
+    if "{when}" == "import":
+        set_up()
+
+    @host.service(per="worker")
+    class Fails(pool.BackgroundService):
+        async def run(self, stopping):
+            if "{when}" == "start":
+                set_up()
+            raise RuntimeError("on fire")
+    """)
+    assert app.exit_code() == 1
+    assert app.output.count("Fails failed") == app.output.count("OWN Fails failed") == 1
+
+
+def test_structlog_keeps_its_records_and_gets_no_secret():
+    code = """
+        import logging, structlog
+        from structlog.stdlib import LoggerFactory, ProcessorFormatter
+        from pool import logs
+
+        structlog.configure([ProcessorFormatter.wrap_for_formatter], logger_factory=LoggerFactory())
+        steps = [
+            structlog.stdlib.ExtraAdder(["route"]),
+            ProcessorFormatter.remove_processors_meta,
+            structlog.processors.format_exc_info,
+            structlog.processors.JSONRenderer(),
+        ]
+        logging.basicConfig()
+        logging.root.handlers[0].setFormatter(ProcessorFormatter(processors=steps))
+        logs.configure()
+        logs.log_context.set(lambda: {"route": "billing"})
+        structlog.get_logger().warning("sent", total=12, url="amqp://u:Vw1@h")
+        try:
+            raise KeyError("amqp://u:" + "vw2".title() + "@h")
+        except KeyError:
+            logging.exception("ours")
+    """
+    theirs, ours = map(json.loads, run_python(code, capture_output=True).stderr.splitlines())
+    assert theirs == {"event": "sent", "total": 12, "url": "amqp://u:***@h", "route": "billing"}
+    assert "Traceback" in ours["exception"] and "KeyError: 'amqp://u:***@h'" in ours["exception"]
+
+
+def test_masking_leaves_json_whole():
+    line = json.dumps({"url": "/a?change_password=1", "b": ["password=x"]})
+    assert json.loads(redact(line)) == {"url": "/a?change_password=***", "b": ["password=***"]}
+
+
+def test_a_line_in_a_span_carries_its_trace_id(configure):
+    from opentelemetry.sdk.trace import TracerProvider
+
+    read = configure()
+    with TracerProvider().get_tracer("test").start_as_current_span("work") as span:
+        log.info("inside")
+    log.info("outside")
+    inside, outside = map(json.loads, read())
+    assert int(inside["trace_id"], 16) == span.get_span_context().trace_id
+    assert "trace_id" not in outside

@@ -15,8 +15,6 @@ class Exits(pool.BackgroundService):
     def __init__(self, workers: pool.Workers):
         workers.on_exit(lambda ended: say("exit", of=ended.pid, cause=ended.cause, overdue=ended.overdue))
 
-    async def start(self): ...
-
 @host.service(per="worker")
 class Busy(pool.BackgroundService):
     def __init__(self, worker: pool.Worker):

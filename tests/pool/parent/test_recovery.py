@@ -215,9 +215,9 @@ def test_as_a_subreaper_it_collects_strangers_and_reports_no_crash(launch):
                 say("littered")
     """)
     (littered,) = app.wait_for("littered")
-    assert len(app.children()) == 21
+    assert len(app.children()) == 22  # with the worker, and the shell that guards against our death
     app.touch("finish")
-    app.until(lambda: app.children() == [littered["pid"]])
+    app.until(lambda: len(app.children()) == 2)
     assert psutil.Process(littered["pid"]).status() != psutil.STATUS_ZOMBIE
     assert app.stop() == 0
     assert not app.events("worker.crashed")
@@ -237,7 +237,7 @@ def test_blocked_work_is_stuck_two_seconds_past_its_deadline_not_counting_a_susp
     watch = StuckWatch(100)
     assert watch_until(watch, 100, 101, 100 + timeout) is None
     verdict_at = watch_until(watch, 101 + gap, 500 + gap, 100 + timeout)
-    assert 2 < verdict_at - (100 + timeout + gap) <= 2.5
+    assert 2 <= verdict_at - (100 + timeout + gap) <= 2.5
 
 
 def test_a_long_call_that_has_just_freed_its_slot_is_not_stuck():

@@ -99,11 +99,11 @@ def test_a_reference_that_cannot_be_filled_stops_the_start(load):
 
 def test_secrets_follow_their_files(load):
     Path("keys").write_text("whsec_1")
-    settings = load(dotenv="DATABASE_URL=first", env={"SHOP_ROUTES__R__SECRET_FILE": "keys"})
+    settings = load(dotenv="DATABASE_URL=url-1", env={"SHOP_ROUTES__R__SECRET_FILE": "keys"})
     url, webhook = settings.bind(Top).database_url, settings.bind(Webhook, "routes.r")
     assert pool.current(url) is url and pool.current("plain") == "plain"
-    Path(".env").write_text("DATABASE_URL=the-second")
-    assert pool.current(url) == "the-second" and pool.current(webhook) is webhook
+    Path(".env").write_text("DATABASE_URL=url-22")
+    assert pool.current(url) == "url-22" and pool.current(webhook) is webhook
     Path("keys").write_text("whsec_22\nwhsec_1")
     assert pool.current(webhook).secret == ("whsec_22", "whsec_1")
     assert pool.current(webhook) is pool.current(webhook)

@@ -1,4 +1,4 @@
-"""Standard logging to stderr: text on a terminal, JSON lines elsewhere. `docs/logging.md` describes it."""
+"""Our own output: text on a terminal, JSON lines elsewhere."""
 
 import json
 import logging
@@ -6,21 +6,12 @@ import math
 import os
 import sys
 import time
-from collections.abc import Callable, Mapping
-from contextlib import suppress
-from contextvars import ContextVar
-from dataclasses import dataclass, field
-from typing import Literal
+from collections.abc import Mapping
 
-from pool.lines import LineWriter
+from pool.logs.app_logging import is_shown_by_the_app
+from pool.logs.context import context_fields
+from pool.logs.lines import UnblockingStream
 from pool.redaction import Secret, mask, printable, redact
-
-__all__ = ["LogOptions", "configure", "log_context", "printable", "redact"]
-
-Level = Literal["debug", "info", "warning", "error", "critical"]
-
-# Holds a function, so that work which logs nothing builds no fields.
-log_context: ContextVar[Callable[[], Mapping[str, object]] | None] = ContextVar("log_context", default=None)
 
 _NOT_FIELDS = {*vars(logging.makeLogRecord({})), "message", "asctime", "color_message"}
 _COLOURS = {"debug": "2", "info": "32", "warning": "33", "error": "31", "critical": "1;31"}
@@ -28,79 +19,34 @@ _PRIORITIES = ((logging.CRITICAL, 2), (logging.ERROR, 3), (logging.WARNING, 4), 
 _DEEPEST_FIELD = 6
 
 
-@dataclass(frozen=True)
-class LogOptions:
-    """The `[log]` table."""
-
-    level: Level = "info"
-    format: Literal["auto", "text", "json"] = "auto"
-    levels: dict[str, Level] = field(default_factory=dict)
-
-
-def configure(options: LogOptions | None = None, *, worker: str | None = None) -> None:
-    """Sends every logger's records to stderr. Calling it again replaces what it set up before."""
-    options = options or LogOptions()
-    root = logging.getLogger()
-    for handler in root.handlers[:]:
-        if isinstance(handler, _Handler):
-            for name in handler.options.levels:
-                logging.getLogger(name).setLevel(logging.NOTSET)
-            root.removeHandler(handler)
-        elif type(handler) is logging.StreamHandler and handler.stream is sys.stderr:
-            root.removeHandler(handler)  # basicConfig's, which would repeat each record with its secrets
-    root.addHandler(_Handler(options, worker))
-    root.setLevel(options.level.upper())
-    for name, level in options.levels.items():
-        logging.getLogger(name).setLevel(level.upper())
-    logging.captureWarnings(True)
-    mask_records()
-
-
-def mask_records() -> None:
-    """Masks secrets in each record as it is made, for the sake of handlers that the app has added."""
-    if not isinstance(make := logging.getLogRecordFactory(), _MaskingFactory):
-        logging.setLogRecordFactory(_MaskingFactory(make))
-
-
-@dataclass(frozen=True)
-class _MaskingFactory:
-    make: Callable[..., logging.LogRecord]
-
-    def __call__(self, *arguments: object, **named: object) -> logging.LogRecord:
-        record = self.make(*arguments, **named)
-        with suppress(Exception):  # a record that cannot be formatted is for its handler to report
-            if record.exc_info and _has_secret(trace := logging.Formatter().formatException(record.exc_info)):
-                record.exc_info, record.exc_text = None, redact(trace)
-            if _has_secret(message := record.getMessage()):
-                self._mask_message(record, redact(message))
-        return record
-
-    def _mask_message(self, record: logging.LogRecord, masked: str) -> None:
-        """Keeps the arguments apart where it can, since a formatter such as uvicorn's unpacks them."""
-        if isinstance(record.args, tuple):
-            record.args = tuple(redact(part) if isinstance(part, str) else part for part in record.args)
-        if _has_secret(record.getMessage()):
-            record.msg, record.args = masked, ()
-
-
-def _has_secret(text: str) -> bool:
-    return redact(text) != text
-
-
-class _Handler(logging.Handler):
-    def __init__(self, options: LogOptions, worker: str | None) -> None:
+class ConsoleHandler(logging.Handler):
+    def __init__(self, form: str, worker: str | None) -> None:
         super().__init__()
-        self.options = options
+        self._gives_way = form == "auto"
         self._worker = {"worker": worker} if worker else {}
-        self._writer = LineWriter()
+        self._stream: UnblockingStream | None = None
         terminal = sys.stderr is not None and sys.stderr.isatty()
-        self._as_text = options.format == "text" or (options.format == "auto" and terminal)
+        self._as_text = form == "text" or (form == "auto" and terminal)
         self._colour = (
             terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM", "dumb") != "dumb"
         )
         self._journal = _stderr_is_journal()
 
     def emit(self, record: logging.LogRecord) -> None:
+        if sys.stderr is None or (self._gives_way and is_shown_by_the_app(record)):
+            return
+        if self._stream is None or self._stream.stream is not sys.stderr:
+            self._stream = UnblockingStream(sys.stderr)
+            if self._stream.writer:
+                self._stream.writer.describe_loss = self._describe_loss
+        self._stream.write(self.format(record))
+
+    def _describe_loss(self, count: int) -> str:
+        text = f"{count:,} log lines were dropped, because stderr was not being read"
+        fields = {"name": "pool", "levelno": logging.WARNING, "levelname": "WARNING", "msg": text}
+        return self.format(logging.makeLogRecord(fields | {"event": "log.dropped", "lines": count}))
+
+    def format(self, record: logging.LogRecord) -> str:
         try:
             lines = self._lines(record)
         except Exception as error:  # logging's own report of this would print the arguments, secrets and all
@@ -110,13 +56,10 @@ class _Handler(logging.Handler):
         if self._journal:
             priority = next((number for level, number in _PRIORITIES if record.levelno >= level), 7)
             lines = [f"<{priority}>{line}" for line in lines]
-        if sys.stderr is not None:
-            with suppress(OSError, ValueError):  # a closed stderr must not stop the work
-                self._writer.write(sys.stderr, "\n".join(lines) + "\n")
+        return "\n".join(lines) + "\n"
 
     def _lines(self, record: logging.LogRecord) -> list[str]:
-        context = log_context.get()
-        fields = {**self._worker, **(context() if context else {})}
+        fields = self._worker | context_fields()
         fields |= {name: value for name, value in vars(record).items() if name not in _NOT_FIELDS}
         trace = logging.Formatter().formatException(record.exc_info) if record.exc_info else record.exc_text
         trace = "\n".join(filter(None, (trace, record.stack_info)))
