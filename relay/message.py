@@ -1,5 +1,6 @@
 """One message, as a handler or a destination sees it."""
 
+import math
 from datetime import UTC, datetime
 from typing import Any
 from uuid import UUID
@@ -9,6 +10,7 @@ import orjson
 from relay.payloads import decode
 
 NO_ID = "00000000-0000-0000-0000-000000000000"
+_NEVER = math.inf
 
 
 class Message:
@@ -16,17 +18,21 @@ class Message:
 
     `body` is the stored bytes; `binary` says that they came from `payload_bytes` and are not JSON.
     `seq` is the message's place in the log. A repeat keeps it, while a replay gets a new one.
+    `expires` is `expires_at` on this process's monotonic clock, as the database's clock had it at the claim.
     """
 
     __slots__ = (
         "_enqueued",
+        "_expiry",
         "_headers",
         "_payload",
         "attempt",
         "binary",
         "body",
+        "expires",
         "id_text",
         "key",
+        "priority",
         "seq",
         "topic",
     )
@@ -43,6 +49,8 @@ class Message:
         seq: int = 0,
         enqueued: float = 0.0,
         attempt: int = 1,
+        priority: int = 0,
+        expiry: float | None = None,
     ) -> None:
         self.topic = topic
         self.body = body
@@ -53,6 +61,9 @@ class Message:
         self.seq = seq
         self._enqueued = enqueued
         self.attempt = attempt
+        self.priority = priority
+        self._expiry = expiry
+        self.expires = _NEVER
         self._payload = ...  # not parsed yet; None is a valid payload
 
     @property
@@ -62,6 +73,15 @@ class Message:
     @property
     def enqueued_at(self) -> datetime:
         return datetime.fromtimestamp(self._enqueued, UTC)
+
+    @property
+    def expires_at(self) -> datetime | None:
+        return None if self._expiry is None else datetime.fromtimestamp(self._expiry, UTC)
+
+    @property
+    def tenant(self) -> str | None:
+        headers = self.headers
+        return headers.get("tenant", headers.get("Tenant")) or None
 
     @property
     def headers(self) -> dict[str, str]:

@@ -4,32 +4,41 @@ import os
 import socket
 import time
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, NamedTuple
 
 import orjson
+from psycopg import errors
 
 from relay.message import Message
+from relay.store.claimed_runs import BYTES_A_READ, ClaimedRun, ClaimedRuns, Settlement
+from relay.store.connection import Refused
 from relay.store.database import Database
-from relay.worker.claimed_runs import ClaimedRun, ClaimedRuns, Settlement
-from relay.worker.pace import BYTES_A_READ
 
 
 class Ask(NamedTuple):
     route: int
     wanted: int
     slots: int
+    lane: int | None = None
+    """For a probe: claim only this run."""
 
 
 @dataclass(slots=True)
 class Exchanged:
     taken: int | None
-    """None if no intake was asked for, or another was under way."""
+    """None if no intake was asked for, another was under way, or it failed."""
     more: bool
     """Whether the outbox probably has more."""
-    holds: dict[int, list[ClaimedRun]] = field(default_factory=dict)
+    runs: dict[int, list[ClaimedRun]] = field(default_factory=dict)
+    intake_error: Refused | None = None
+    """Why the intake failed. The claim went ahead."""
+
+    @property
+    def holds(self) -> dict[int, list[ClaimedRun]]:
+        return self.runs
 
 
 class Claims:
@@ -39,13 +48,15 @@ class Claims:
         self.joined = False
         self.route_ids: dict[str, int] = {}
         self.unsent: Settlement | None = None
+        self.commits = True
+        """False only for a test that runs messages inside its own transaction."""
         self._next_token = count(1).__next__
         self._definitions = definitions
         self._heartbeat_timeout = heartbeat_timeout
         self._session = 0
         self._joined_since: object = None
 
-    async def join(self, ledgers: Sequence[ClaimedRuns]) -> bool:
+    async def join(self, in_hand: Sequence[ClaimedRuns]) -> bool:
         """Registers, and frees the runs of claims whose reply was lost. True if it had been evicted."""
         assert self.unsent is None, "its runs' tokens are in doubt until it has been answered"
         self._session += 1
@@ -57,14 +68,13 @@ class Claims:
             os.getpid(),
             self._heartbeat_timeout,
             self._definitions,
-            self._joined_since is not None,
-            list({hold.token for ledger in ledgers for hold in ledger.holds}),
+            list({run.token for claimed in in_hand for run in claimed.runs}),
         )
         evicted = self._joined_since not in (None, since)
         self.joined, self.route_ids, self._joined_since = True, ids, since
-        for ledger in ledgers if evicted else ():
-            with ledger.lock:
-                ledger.forget()
+        for claimed in in_hand if evicted else ():
+            with claimed.lock:
+                claimed.forget()
         return evicted
 
     async def exchange(
@@ -78,9 +88,9 @@ class Claims:
     ) -> Exchanged:
         """Takes in outbox rows, if `patient` after another's intake, then claims and reads what was asked."""
         token = self._next_token()
-        columns = [list(column) for column in zip(*asks, strict=True)] or [[], [], []]
+        columns = [list(column) for column in zip(*asks, strict=True)] or [[], [], [], []]
         self.joined = False  # until the reply shows which runs carry this token
-        self.joined, taken, more, batch = await self.database.one(
+        self.joined, taken, more, refusal, batch = await self.database.one(
             "exchange",
             self.worker,
             self._session,
@@ -91,20 +101,29 @@ class Claims:
             *columns,
             suspicion,
             BYTES_A_READ,
+            self.commits,
         )
-        return Exchanged(taken, bool(more), _holds(token, *batch) if batch else {})
+        return Exchanged(taken, bool(more), _runs(token, batch) if batch else {}, _refused(*refusal or ()))
 
-    async def settle(self, ledgers: Sequence[ClaimedRuns], *, progress: bool) -> list[float]:
+    async def settle(
+        self,
+        in_hand: Sequence[ClaimedRuns],
+        *,
+        progress: bool,
+        before_send: Callable[[Database], Awaitable[None]] | None = None,
+    ) -> list[float]:
         """Records what has finished. Returns the seconds until what it handed back comes due."""
         if self.unsent is None:  # else the very same one goes again, its reply having been lost
             fresh = Settlement(self._next_token())
-            for ledger in ledgers:
-                with ledger.lock:
-                    ledger.report(fresh, progress=progress)
+            for claimed in in_hand:
+                with claimed.lock:
+                    claimed.report(fresh, progress=progress)
             if not fresh.runs:
                 return []
             self.unsent = fresh
         settlement = self.unsent
+        if before_send:
+            await before_send(self.database)
         columns = [list(column) for column in zip(*settlement.runs, strict=True)]
         outcomes = orjson.dumps(settlement.outcomes) if settlement.outcomes else None
         [unfinished] = await self.database.one("settle", self.worker, settlement.token, *columns, outcomes)
@@ -117,24 +136,51 @@ class Claims:
         return None if route is None else (route, suspicion)
 
 
-def _holds(token: int, *columns: Any) -> dict[int, list[ClaimedRun]]:
-    routes, lanes, attempts, crashes, suspicions = columns[:5]
-    nths, seqs, topics, keys, headers, payloads, binaries, ids, enqueued = (c or [] for c in columns[5:])
-    is_binary = [payload is None for payload in payloads]
-    if True in is_binary:
-        payloads = [payload or binary for payload, binary in zip(payloads, binaries, strict=True)]
-    messages = list(map(Message, topics, payloads, keys, headers, is_binary, ids, seqs, enqueued))
-    weight = 200 + (sum(map(len, payloads)) + sum(map(len, filter(None, headers)))) // max(len(payloads), 1)
+def _refused(sqlstate: str = "", text: str = "") -> Refused | None:
+    if not sqlstate:
+        return None
+    refused = Refused(errors.DatabaseError(text))
+    refused.sqlstate = sqlstate
+    return refused
+
+
+def _runs(token: int, batch: Sequence[Any]) -> dict[int, list[ClaimedRun]]:
+    """The columns are those of `read`, in sql/functions/core/exchange.sql."""
+    routes, lanes, attempts, crashes, suspicions, widths, nths, *columns = batch
     now = time.monotonic()
+    messages, weight = _messages(now, *columns) if nths else ([], 200)
 
     found: dict[int, list[ClaimedRun]] = {route: [] for route in set(routes)}
     start = 0
     for nth, lane in enumerate(lanes):
-        end = bisect_right(nths, nth + 1, start)
+        end = bisect_right(nths or (), nth + 1, start)
         todo = messages[start:end]
         if attempts[nth] and todo:
             todo[0].attempt += attempts[nth]
         todo.reverse()
-        found[routes[nth]].append(ClaimedRun(lane, token, todo, crashes[nth], suspicions[nth], now, weight))
+        run = ClaimedRun(lane, token, todo, crashes[nth], suspicions[nth], now, weight, widths[nth] or 0)
+        found[routes[nth]].append(run)
         start = end
     return found
+
+
+def _messages(now: float, *columns: Any) -> tuple[list[Message], int]:
+    """With their mean size."""
+    seqs, topics, keys, headers, payloads, binaries, ids, enqueued = columns[:8]
+    priorities, expiries, database_now, shares, *shared = columns[8:]
+    if shares:
+        bodies = {share: (payload, binary) for share, payload, binary in zip(*shared, strict=True)}
+        for nth, share in enumerate(shares):
+            if share:
+                payloads[nth], binaries[nth] = bodies[share]
+    is_binary = [payload is None for payload in payloads]
+    if True in is_binary:
+        payloads = [payload or binary for payload, binary in zip(payloads, binaries, strict=True)]
+    messages = list(map(Message, topics, payloads, keys, headers, is_binary, ids, seqs, enqueued))
+    for message, priority in zip(messages, priorities or (), strict=False):
+        message.priority = priority or 0
+    for message, expiry in zip(messages, expiries or (), strict=False):
+        if expiry is not None:
+            message._expiry, message.expires = expiry, now + expiry - database_now
+    weight = 200 + (sum(map(len, payloads)) + sum(map(len, filter(None, headers)))) // len(payloads)
+    return messages, weight

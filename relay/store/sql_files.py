@@ -22,6 +22,10 @@ _PINNED = " ".join(
     ]
 )
 _UNPINNED = " ".join([_SCANNING, *(f"SET enable_{plan} = on" for plan in _PLANNER)])
+# A message's own columns, which go with it between the outbox, the log and the dead letters.
+_CONTENT = "created_at, id, topic, key, headers, payload, payload_bytes, priority"
+# What the pieces of a range keep when it is split.
+_INHERITED = "epoch, priority, tenant, expires_at, watched, attempts, crashes, suspicion, error"
 
 
 def fill(text: str, schema: str, **given: object) -> str:
@@ -31,6 +35,8 @@ def fill(text: str, schema: str, **given: object) -> str:
         "schema_text": Literal(quoted).as_string(),
         "outbox": Literal(f"{quoted}.outbox").as_string(),
         "positions": Literal(f"{quoted}.outbox_position_seq").as_string(),
+        "content": _CONTENT,
+        "inherited": _INHERITED,
         "pinned": _PINNED.format(schema=quoted),
         "scanning": _UNPINNED.format(schema=quoted),
     } | {name: str(value) for name, value in given.items()}

@@ -1,21 +1,14 @@
 """What becomes of the runs, and the reports, that a worker leaves behind."""
 
 import json
-import math
-from contextlib import closing
 
 import pytest
-
-import pool
-from relay.parent.heartbeats import Heartbeats
-from relay.parent.waker import Waker
-from relay.store.database import Database
 
 ROUTES = json.dumps([{"name": "all", "topics": ["*"], "ordered": True, "dead_holds_key": True}])
 
 
 def claim(db, count, key):
-    db.execute("SELECT relay.join_relay('w', 1, 'host', 1, 15, %s, false, '{}')", [ROUTES])
+    db.execute("SELECT relay.join_relay('w', 1, 'host', 1, 15, %s, '{}')", [ROUTES])
     db.execute(
         "INSERT INTO relay.outbox (topic, key, payload)"
         f" SELECT 't', {key}, '1' FROM generate_series(1, %s) n",
@@ -52,18 +45,6 @@ def test_the_most_messages_that_a_route_can_have_in_flight_are_freed_within_the_
     db.execute("SET statement_timeout = '10s'")
     evict(db, list(range(1, 10_001)))
     assert db.execute("SELECT count(*) FROM relay.run WHERE suspicion = 1").fetchall() == [(10_000,)]
-
-
-async def test_an_eviction_is_followed_at_once_by_the_poll_that_starts_a_spare(database_url):
-    database, workers = Database(database_url, "relay", 60), pool.Workers(list, lambda: None)
-    heartbeats = Heartbeats(database, workers, 15, lambda: None)
-    waker = Waker(database, workers, heartbeats, True, lambda: None)
-    waker.due = math.inf
-    heartbeats.exited.append(pool.WorkerExit("w", 1, False, "crashed", "signal SIGKILL", []))
-    with closing(database):
-        await database.connect()
-        await heartbeats.step()
-    assert waker.due == 0
 
 
 def test_a_route_stops_counting_as_unreachable_once_nothing_waits_for_it(db):

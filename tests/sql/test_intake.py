@@ -73,7 +73,7 @@ def test_a_dedupe_key_drops_repeats_within_its_window(db):
     put(db, (None, 1), (None, 2), dedupe_key="'a'")
     put(db, (None, 3), dedupe_key="'b'")
     assert take_in(db) == [1, 3]
-    db.execute("UPDATE relay.dedupe SET taken_at = now() - interval '2 hours' WHERE key = 'b'")
+    db.execute("UPDATE relay.dedupe SET taken_at = now() - interval '2 hours' WHERE key LIKE '%b'")
     put(db, (None, 4), dedupe_key="'a'")
     put(db, (None, 5), dedupe_key="'b'")
     assert take_in(db) == [1, 3, 5]

@@ -28,7 +28,7 @@ class Stage:
     def route(self, name, topics=("*",), ordered=True, holds=True):
         self._routes.append({"name": name, "topics": topics, "ordered": ordered, "dead_holds_key": holds})
         self.db.execute(
-            "SELECT relay.join_relay('w', %s, 'box', 41, 3600, %s, false, '{}')",
+            "SELECT relay.join_relay('w', %s, 'box', 41, 3600, %s, '{}')",
             [next(self._sessions), json.dumps(self._routes)],
         )
         self.db.execute("UPDATE relay.heartbeat SET routes = routes || %s", [json.dumps({name: topics})])

@@ -1,118 +1,190 @@
--- A claim stamps due runs with a worker and a token. No transaction stays open during delivery.
+-- A claim marks due runs with a worker and a token. No transaction stays open during delivery.
+-- The functions here that have no settings run under those of `claim`.
 
--- How many of `wanted` messages a route's limits let start now. Keeps other claims out until the commit.
-CREATE OR REPLACE FUNCTION {schema}.allowed(its {schema}.route, wanted integer) RETURNS integer
-LANGUAGE plpgsql {pinned} AS $$
-BEGIN
-    IF NOT pg_try_advisory_xact_lock('route'::regclass::oid::integer, its.id) THEN
-        RETURN 0;
-    END IF;
-    RETURN least(
-        wanted,
-        its.max_in_flight - (
-            SELECT coalesce(sum(claimed), 0) FROM route r, LATERAL (
-                SELECT claimed FROM run WHERE route = r.id AND epoch = r.epoch AND counted OFFSET 0
-            ) claims WHERE r.id = its.id),
-        floor(date_part('epoch', clock_timestamp() - unspent_since(its)) * its.rate_limit));
-END $$;
-
--- Unused allowance is kept for one message and a twentieth of a second, so a quiet spell allows no burst.
-CREATE OR REPLACE FUNCTION {schema}.unspent_since(its {schema}.route) RETURNS timestamptz
-LANGUAGE plpgsql {pinned} AS $$
-BEGIN
-    RETURN greatest(
-        (SELECT least(spent_until, clock_timestamp()) FROM allowance WHERE route = its.id),
-        clock_timestamp() - make_interval(secs => 1 / its.rate_limit + 0.05));
-END $$;
-
--- Claims up to `wanted` messages of a route, spread over `slots` keys where there are that many.
--- A spare worker names the `suspicion` of the runs that it wants; for other workers it is NULL.
--- Runs under the settings of `claim`.
-CREATE OR REPLACE FUNCTION {schema}.claim_route(
-    me text, stamp bigint, its {schema}.route, wanted integer, slots integer, suspected integer
-) RETURNS SETOF {schema}.run LANGUAGE plpgsql AS $$
+-- A cursor for `take_runs` over the due runs of some lines (see turns.sql), line by line. Each line may give
+-- `share` messages, within its `slots` and `starts`. A cursor locks one run at a time, and so few that the
+-- claim then leaves to others.
+CREATE OR REPLACE FUNCTION {schema}.open_lines(
+    its {schema}.route, level integer, tenants text[], share integer, slots bigint[], starts bigint[], depth integer
+) RETURNS refcursor LANGUAGE plpgsql AS $$
 DECLARE
     moment timestamptz := clock_timestamp();
     candidates refcursor;
-    place tid;
-    its_lane bigint;
-    its_size bigint;
-    lone_range bigint; -- NULL if the key has no lone message, and 0 if that is on its way with others
-    put_behind integer := 0;
-    places tid[];
-    depth integer := greatest(wanted / slots, 1);
-    longer_keys integer := 0;
-    head {schema}.run;
-    limited boolean := its.rate_limit IS NOT NULL OR its.max_in_flight IS NOT NULL;
-    granted integer;
 BEGIN
-    IF limited THEN
-        granted := allowed(its, wanted);
-        wanted := granted;
-        depth := 1;
-    END IF;
-    -- A cursor locks one run at a time, and so none that this claim leaves to others.
-    IF suspected IS NULL THEN
-        OPEN candidates FOR SELECT ctid, lane, size, CASE WHEN lane < 0 THEN (
-            SELECT CASE WHEN is_set_aside THEN range_lane ELSE 0 END
-            FROM range_starts(its.id, its.epoch),
-                lone_before(its.id, its.epoch, run.lane, run.first_seq, ranges_from, spans_from)) END
-        FROM run WHERE route = its.id AND epoch = its.epoch AND suspicion < 2 AND due <= moment AND worker IS NULL
-        ORDER BY due FOR UPDATE SKIP LOCKED;
-    ELSE
-        OPEN candidates FOR SELECT ctid, lane, size, NULL FROM run
-        WHERE route = its.id AND suspicion >= 2 AND suspicion = suspected AND due <= moment AND worker IS NULL
-        ORDER BY due FOR UPDATE SKIP LOCKED;
-    END IF;
+    OPEN candidates FOR SELECT due_runs.*, n AS line, least(share, starts[n]) AS messages, slots[n] AS slots
+    FROM unnest(tenants) WITH ORDINALITY lines(name, n), LATERAL (
+        SELECT run.ctid AS place, lane, size, first_seq, last_seq, expires_at IS NOT NULL AS may_expire, lone_range
+        FROM run, lone_ahead(its.id, its.epoch, lane, first_seq)
+        WHERE route = its.id AND epoch = its.epoch AND priority = level AND tenant = name COLLATE "C"
+            AND NOT is_suspect(suspicion) AND due <= moment AND worker IS NULL AND lone_range IS DISTINCT FROM 0
+        ORDER BY due
+        -- As many runs as would fill the line's share, were they all like its first.
+        LIMIT CASE WHEN cardinality(tenants) > 1 OR least(starts[n], slots[n]) IS NOT NULL THEN greatest(least(starts[n], slots[n], (
+            SELECT (share - 1) / CASE WHEN is_key(lane) THEN least(size, depth) ELSE size END + 1
+            FROM line(its.id, its.epoch, level, name COLLATE "C") LIMIT 1)), 0) END
+        FOR UPDATE OF run SKIP LOCKED
+    ) due_runs;
+    RETURN candidates;
+END $$;
 
-    WHILE wanted > 0 AND put_behind < 2000 LOOP
-        FETCH candidates INTO place, its_lane, its_size, lone_range;
-        EXIT WHEN NOT FOUND;
-        IF lone_range IS NOT NULL THEN
-            CONTINUE WHEN lone_range = 0;
-            put_behind := put_behind + 1;
-            its_size := its_size + 1;
-            place := fall_in_behind(its, its_lane, lone_range);
-            CONTINUE WHEN place IS NULL;
-        END IF;
-        IF its_size > 1 THEN
-            IF its_lane < 0 AND its_size > depth THEN
-                its_size := depth;
-                longer_keys := longer_keys + 1;
-            ELSIF its_lane >= 0 AND its_size > wanted THEN
-                head := cut((SELECT run FROM run WHERE ctid = place), wanted);
-                place := (SELECT ctid FROM run WHERE route = its.id AND lane = head.lane AND epoch = head.epoch);
-                its_size := wanted;
+-- A cursor for `take_runs` over a route's suspects of one degree, or else over the run in one lane.
+CREATE OR REPLACE FUNCTION {schema}.open_particular(its {schema}.route, suspected integer, only_lane bigint)
+RETURNS refcursor LANGUAGE plpgsql AS $$
+DECLARE
+    moment timestamptz := clock_timestamp();
+    candidates refcursor;
+BEGIN
+    OPEN candidates FOR SELECT run.ctid AS place, lane, size, first_seq, last_seq, expires_at IS NOT NULL AS may_expire,
+        lone_range, 1::bigint AS line, NULL::bigint AS messages, NULL::bigint AS slots
+    FROM (
+        (SELECT lane AS its_lane FROM run WHERE route = its.id AND is_suspect(suspicion) AND suspicion = suspected
+            AND due <= moment AND worker IS NULL ORDER BY due)
+        UNION ALL
+        SELECT only_lane WHERE suspected IS NULL
+    ) lanes, LATERAL (
+        SELECT ctid, * FROM run WHERE route = its.id AND lane = its_lane AND epoch = its.epoch AND worker IS NULL
+            AND (due <= moment AND is_suspect(suspicion) = (suspected IS NOT NULL)) IS TRUE FOR UPDATE SKIP LOCKED
+    ) run, lone_ahead(its.id, its.epoch, lane, first_seq) WHERE lone_range IS DISTINCT FROM 0;
+    RETURN candidates;
+END $$;
+
+-- Claims up to `wanted` messages from a cursor's runs: at most `depth` for each that may be in flight, and at
+-- most `room` in flight. With `may_deepen`, keys give more if there are too few of them. It returns how many
+-- `messages` and `slots` that took, and the line where it stopped, or NULL if it came to the end.
+CREATE OR REPLACE FUNCTION {schema}.take_runs(
+    me text, new_token bigint, its {schema}.route, candidates refcursor, wanted integer, room bigint, depth integer,
+    may_deepen boolean, OUT claims {schema}.run[], OUT messages integer, OUT slots integer, OUT last_line bigint
+) LANGUAGE plpgsql AS $$
+DECLARE
+    next record;
+    place tid;
+    amount bigint;
+    its_width bigint; -- NULL where nothing limits what is in flight
+    line_messages bigint; -- what the line may still give
+    line_slots bigint;
+    cancelled int8range; -- covers the seqs of the route's cancelled messages
+    places tid[];
+    widths integer[];
+    put_behind integer := 0;
+    longer_keys integer := 0;
+BEGIN
+    messages := 0;
+    slots := 0;
+    WHILE messages < wanted AND (slots < room) IS NOT FALSE AND put_behind < 2000 LOOP
+        FETCH candidates INTO next;
+        IF NOT FOUND THEN
+            last_line := NULL;
+            EXIT;
+        ELSIF next.line IS DISTINCT FROM last_line THEN
+            last_line := next.line;
+            line_messages := next.messages;
+            line_slots := next.slots;
+            IF cancelled IS NULL THEN
+                cancelled := cancelled_seqs(its.id);
             END IF;
         END IF;
+        its_width := least(room - slots, line_slots);
+        CONTINUE WHEN line_messages <= 0 OR its_width <= 0;
+        place := next.place;
+        amount := CASE WHEN is_key(next.lane) THEN depth ELSE least(wanted - messages, line_messages, its_width * depth) END;
+
+        IF next.lone_range IS NOT NULL THEN
+            put_behind := put_behind + 1;
+            place := fall_in_behind(its, next.lane, next.lone_range);
+            CONTINUE WHEN place IS NULL;
+            next.may_expire := true; -- its new first message has yet to be looked at
+        END IF;
+        IF next.may_expire OR cancelled && int8range(next.first_seq, next.last_seq, '[]') THEN
+            SELECT * INTO place, next.size FROM weed_for_claim(place, amount);
+            CONTINUE WHEN place IS NULL;
+            may_deepen := false;
+        END IF;
+
+        IF next.size <= amount THEN
+            amount := next.size;
+        ELSIF is_key(next.lane) THEN
+            longer_keys := longer_keys + 1;
+        ELSE
+            place := cut(place, amount);
+        END IF;
         places := places || place;
-        wanted := wanted - its_size;
+        messages := messages + amount;
+        line_messages := line_messages - amount;
+        IF its_width IS NOT NULL THEN
+            its_width := CASE WHEN is_key(next.lane) THEN 1 ELSE least(its_width, amount) END;
+            widths[cardinality(places)] := its_width;
+            slots := slots + its_width;
+            line_slots := line_slots - its_width;
+        END IF;
     END LOOP;
     CLOSE candidates;
     IF places IS NULL THEN
         RETURN;
     END IF;
 
-    IF its.rate_limit IS NOT NULL THEN
-        INSERT INTO allowance
-        VALUES (its.id, unspent_since(its) + make_interval(secs => (granted - wanted) / its.rate_limit))
-        ON CONFLICT (route) DO UPDATE SET spent_until = excluded.spent_until;
+    IF may_deepen AND messages < wanted AND longer_keys > 0 THEN
+        depth := depth + (wanted - messages) / longer_keys;
     END IF;
-    IF wanted > 0 AND longer_keys > 0 AND suspected IS NULL AND NOT limited THEN
-        depth := depth + wanted / longer_keys;
-    END IF;
-    RETURN QUERY
-    WITH stamped AS (
-        UPDATE run SET worker = me, token = stamp, counted = limited,
-            claimed = CASE WHEN lane < 0 THEN least(size, depth) ELSE size END
-        WHERE ctid = ANY(places) RETURNING *
+    WITH mine AS (
+        UPDATE run SET worker = me, token = new_token, counted = widths[n] IS NOT NULL, width = widths[n],
+            claimed = CASE WHEN is_key(lane) THEN least(size, depth) ELSE size END
+        FROM unnest(places) WITH ORDINALITY chosen(its_place, n) WHERE run.ctid = its_place RETURNING run
     )
-    SELECT * FROM stamped ORDER BY due;
+    SELECT array_agg(run) INTO claims FROM mine;
+END $$;
+
+-- Claims up to `wanted` messages of a route, spread over `slots` keys where there are that many. A spare
+-- worker names the suspicion of the runs that it wants, and a probe the one lane that it wants.
+CREATE OR REPLACE FUNCTION {schema}.claim_route(
+    me text, new_token bigint, its {schema}.route, wanted integer, slots integer, suspected integer, only_lane bigint
+) RETURNS {schema}.run[] LANGUAGE plpgsql AS $$
+DECLARE
+    depth integer := greatest(wanted / slots, 1);
+    is_limited boolean := its.rate_limit IS NOT NULL OR its.max_in_flight IS NOT NULL;
+    room bigint;
+    limits_tenants boolean;
+    has_turns boolean;
+    candidates refcursor;
+    got record;
+    claims {schema}.run[];
+BEGIN
+    SELECT its.definition ->> 'tenant_max_in_flight' IS NOT NULL
+            OR (SELECT tenant FROM tenant_limit WHERE route = its.id ORDER BY tenant LIMIT 1) IS NOT NULL,
+        (SELECT due FROM ticket WHERE route = its.id AND epoch = its.epoch AND due < held() ORDER BY priority, due LIMIT 1) IS NOT NULL
+    INTO limits_tenants, has_turns;
+    has_turns := suspected IS NULL AND (limits_tenants OR has_turns AND only_lane IS NULL);
+    IF (has_turns OR is_limited) AND NOT await_claims(its.id) THEN
+        RETURN NULL;
+    END IF;
+    IF is_limited THEN
+        SELECT least(wanted, allowed.starts), CASE WHEN allowed.room IS NOT NULL THEN least(slots, allowed.room) END
+        INTO wanted, room FROM allowed(its);
+        IF wanted <= 0 OR room <= 0 THEN
+            RETURN NULL;
+        ELSIF its.rate_limit IS NOT NULL THEN
+            depth := greatest(wanted / slots, 1);
+        END IF;
+    END IF;
+
+    IF has_turns THEN
+        claims := take_turns(me, new_token, its, wanted, room, depth, limits_tenants);
+    ELSE
+        candidates := CASE WHEN suspected IS NULL AND only_lane IS NULL
+            THEN open_lines(its, 0, '{""}', NULL, NULL, NULL, depth) ELSE open_particular(its, suspected, only_lane) END;
+        got := take_runs(me, new_token, its, candidates, wanted, coalesce(room, CASE WHEN limits_tenants THEN slots END),
+            depth, suspected IS NULL);
+        claims := got.claims;
+    END IF;
+    IF its.rate_limit IS NOT NULL AND claims <> '{}' THEN
+        PERFORM spend(its, claims);
+    END IF;
+    RETURN claims;
 END $$;
 
 -- NULL when the worker has been evicted or has reconnected since it sent this.
 CREATE OR REPLACE FUNCTION {schema}.claim(
-    me text, my_session bigint, stamp bigint, route_ids integer[], wants integer[], slots integer[], suspected integer
+    me text, my_session bigint, new_token bigint, route_ids integer[], wants integer[], slots integer[], suspected integer,
+    only_lanes bigint[] DEFAULT NULL
 ) RETURNS {schema}.run[] LANGUAGE plpgsql {pinned} SET enable_sort = off AS $$
 DECLARE
     moment timestamptz := clock_timestamp();
@@ -128,65 +200,15 @@ BEGIN
         RETURN NULL;
     END IF;
     RETURN ARRAY(
-        SELECT got FROM unnest(route_ids, wants, slots) asked(route_id, wanted, its_slots),
-            LATERAL (
-                SELECT route AS its FROM route WHERE id = asked.route_id AND NOT paused
+        SELECT unnest(claims) FROM (
+            SELECT n, claim_route(me, new_token, its, wants[n], slots[n], suspected, only_lanes[n]) AS claims
+            FROM (
+                SELECT * FROM unnest(route_ids) WITH ORDINALITY asked(route_id, n)
+                ORDER BY route_id -- claims wait for each other in this order
+            ) asked, LATERAL (
+                SELECT route AS its FROM route WHERE id = route_id AND NOT paused AND (slowed_until > moment) IS NOT TRUE
                     -- Of several routes most may have nothing due, which one look shows sooner than a claim.
                     AND (cardinality(route_ids) = 1 OR (SELECT * FROM next_due(id, epoch)) <= moment) OFFSET 0
-            ) open, claim_route(me, stamp, its, wanted, its_slots, suspected) got);
-END $$;
-
--- The claimed runs and their messages, column by column. Messages past the byte budget are left unread.
-CREATE OR REPLACE FUNCTION {schema}.read(claims {schema}.run[], byte_budget bigint) RETURNS record
-LANGUAGE plpgsql {pinned} AS $$
-DECLARE
-    got record;
-BEGIN
-    SELECT runs.*, messages.* INTO got
-    FROM (
-        SELECT array_agg(route), array_agg(lane), array_agg(attempts), array_agg(crashes), array_agg(suspicion)
-        FROM unnest(claims)
-    ) runs, (
-        SELECT array_agg(nth), array_agg(seq), array_agg(topic), array_agg(key), array_agg(headers::text),
-            array_agg(payload), array_agg(payload_bytes), array_agg(id::text),
-            array_agg(date_part('epoch', created_at))
-        FROM (
-            SELECT c.ordinality::integer AS nth, m.*, sum(m.size) OVER (ROWS UNBOUNDED PRECEDING) - m.size AS bytes_before
-            FROM unnest(claims) WITH ORDINALITY c,
-                LATERAL (SELECT * FROM messages_of(c.route, c.lane, c.first_seq, c.last_seq) LIMIT c.claimed) m
-        ) sized WHERE bytes_before < byte_budget
-    ) messages;
-    RETURN got;
-END $$;
-
--- Intake, claim and read in one round trip. It commits before it replies: a frozen worker that
--- leaves a large reply unread then holds no lock.
-CREATE OR REPLACE PROCEDURE {schema}.exchange(
-    me text, my_session bigint, stamp bigint, intake_size integer, dedupe_seconds float8, patient boolean,
-    route_ids integer[], wants integer[], slots integer[], suspected integer, byte_budget bigint,
-    OUT joined boolean, OUT taken integer, OUT more boolean, OUT batch record
-) LANGUAGE plpgsql AS $$
-DECLARE
-    intake record;
-    claims {schema}.run[];
-BEGIN
-    IF current_setting('transaction_isolation') <> 'read committed' THEN
-        COMMIT;
-        SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
-    END IF;
-    IF intake_size > 0 THEN
-        intake := {schema}.intake(intake_size, dedupe_seconds, patient);
-        taken := intake.taken;
-        more := intake.more;
-        -- A few messages share the claim's commit, for latency. More are released to other workers first.
-        IF taken > 16 THEN
-            COMMIT AND CHAIN;
-        END IF;
-    END IF;
-    claims := {schema}.claim(me, my_session, stamp, route_ids, wants, slots, suspected);
-    joined := claims IS NOT NULL;
-    IF cardinality(claims) > 0 THEN
-        COMMIT;
-        batch := {schema}.read(claims, byte_budget);
-    END IF;
+            ) open ORDER BY n
+        ) by_route);
 END $$;

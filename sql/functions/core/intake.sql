@@ -1,25 +1,18 @@
 -- Intake moves outbox rows to the log and records what each route now owes. There is no cursor:
 -- a late commit is a row that is still in the outbox.
 --
--- Only `intake` is called from outside. The others run under its settings, since making them
--- afresh for each call would show in a message's latency.
+-- The functions here that have no settings run under those of `intake`, since making them afresh for
+-- each call would show in a message's latency.
 
 -- The next rows in the order they were enqueued. A delayed message counts as enqueued when it came due.
-CREATE OR REPLACE FUNCTION {schema}.next_rows(wanted integer, passed tid[], held_keys text[]) RETURNS tid[]
-LANGUAGE plpgsql SET enable_sort = off AS $$
+CREATE OR REPLACE FUNCTION {schema}.next_rows(wanted integer) RETURNS tid[] LANGUAGE plpgsql SET enable_sort = off AS $$
 DECLARE
     moment timestamptz := clock_timestamp();
 BEGIN
     -- One statement, so that both kinds are read in one snapshot.
     RETURN (
-        WITH ready AS NOT MATERIALIZED (
-            SELECT * FROM ready_rows()
-            WHERE passed IS NULL OR (place <> ALL(passed) AND (key = ANY(held_keys)) IS NOT TRUE) LIMIT wanted
-        ), come_due AS (
-            SELECT ctid AS place, position, deliver_at FROM outbox WHERE deliver_at > created_at AND deliver_at <= moment
-                AND (passed IS NULL OR (ctid <> ALL(passed) AND (key = ANY(held_keys)) IS NOT TRUE))
-            ORDER BY deliver_at, position LIMIT wanted
-        )
+        WITH ready AS NOT MATERIALIZED (SELECT * FROM ready_rows() LIMIT wanted),
+            come_due AS (SELECT place, position, deliver_at FROM due_rows(moment) LIMIT wanted)
         SELECT CASE WHEN NOT EXISTS (SELECT FROM come_due) THEN ARRAY(SELECT place FROM ready) ELSE ARRAY(
             SELECT place FROM (
                 -- The running maximum keeps these in order even if the clock stepped back.
@@ -30,94 +23,92 @@ BEGIN
         ) END);
 END $$;
 
--- Deletes those of the locked rows whose dedupe key was seen within the window.
-CREATE OR REPLACE FUNCTION {schema}.drop_duplicates(places tid[], window_seconds float8) RETURNS void
-LANGUAGE plpgsql AS $$
+-- As `next_rows`, for when others have some rows locked. Such a row holds back the later rows of its key,
+-- and no others. The rows returned are locked. Locked rows are only ever scanned, so very many cost little.
+CREATE OR REPLACE FUNCTION {schema}.next_unblocked_rows(wanted integer, OUT places tid[], OUT more boolean)
+LANGUAGE plpgsql SET enable_sort = off AS $$
+DECLARE
+    moment timestamptz := clock_timestamp();
+    reach bigint := wanted;
+    blocked_keys text[] := '{}';
 BEGIN
-    WITH keyed AS (
-        SELECT place, dedupe_key, row_number() OVER (PARTITION BY dedupe_key COLLATE "C" ORDER BY n) AS nth
-        FROM unnest(places) WITH ORDINALITY picked(place, n) JOIN outbox ON outbox.ctid = place
-        WHERE dedupe_key IS NOT NULL
-    ), fresh AS (
-        INSERT INTO dedupe SELECT dedupe_key, now() FROM keyed WHERE nth = 1
-        ON CONFLICT (key) DO UPDATE SET taken_at = now()
-        WHERE dedupe.taken_at < now() - make_interval(secs => window_seconds)
-        RETURNING key
-    )
-    DELETE FROM outbox WHERE ctid = ANY(ARRAY(
-        SELECT place FROM keyed WHERE nth > 1 OR dedupe_key NOT IN (SELECT key FROM fresh)));
+    LOOP
+        WITH ready AS (
+            SELECT o.ctid AS place, position, created_at AS at, key FROM outbox o
+            WHERE is_prompt(deliver_at, created_at) AND position >= (SELECT ready FROM floors())
+                AND (key IN (SELECT unnest(blocked_keys))) IS NOT TRUE
+            ORDER BY position LIMIT reach FOR UPDATE SKIP LOCKED
+        ), come_due AS (
+            SELECT o.ctid AS place, position, deliver_at AS at, key FROM outbox o
+            WHERE is_delayed(deliver_at, created_at) AND deliver_at BETWEEN (SELECT delayed FROM floors()) AND moment
+                AND (key IN (SELECT unnest(blocked_keys))) IS NOT TRUE
+            ORDER BY deliver_at, position LIMIT reach FOR UPDATE SKIP LOCKED
+        ), mine AS (
+            SELECT place, key FROM ready UNION ALL SELECT place, key FROM come_due
+        ), seen AS (
+            -- Where the limit stopped a scan, nothing is known about what comes after.
+            SELECT (SELECT max(position) FROM ready HAVING count(*) = reach) AS ready_upto,
+                (SELECT max(at) FROM come_due HAVING count(*) = reach) AS due_upto,
+                (SELECT place FROM come_due OFFSET reach - 1) AS last_due
+        ), lined_up AS (
+            SELECT *, row_number() OVER (ORDER BY enqueued, position, is_mine) AS n FROM (
+                SELECT place, position, key, is_mine, max(at) OVER (ORDER BY position) AS enqueued FROM (
+                    SELECT *, true AS is_mine FROM ready
+                    UNION ALL
+                    SELECT place, position, created_at, key, false FROM ready_rows()
+                    WHERE position <= coalesce((SELECT ready_upto FROM seen), 9223372036854775807)
+                        AND (key IN (SELECT key FROM mine) AND place NOT IN (SELECT place FROM mine)) IS TRUE
+                ) prompt
+                UNION ALL
+                SELECT place, position, key, true, at FROM come_due
+                UNION ALL
+                SELECT place, position, key, false, deliver_at FROM due_rows(coalesce((SELECT due_upto FROM seen), moment))
+                WHERE (key IN (SELECT key FROM mine) AND place NOT IN (SELECT place FROM mine)) IS TRUE
+            ) both_kinds
+        ), judged AS (
+            SELECT place, key, n, key IS NULL OR bool_and(is_mine) OVER (PARTITION BY key COLLATE "C" ORDER BY n) AS is_free
+            FROM lined_up WHERE n <= ALL(SELECT n FROM lined_up, seen WHERE position = ready_upto OR place = last_due)
+        )
+        SELECT ARRAY(SELECT place FROM judged WHERE is_free ORDER BY n LIMIT wanted),
+            ready_upto IS NOT NULL OR due_upto IS NOT NULL OR (SELECT count(*) > wanted FROM judged WHERE is_free),
+            blocked_keys || ARRAY(SELECT DISTINCT key COLLATE "C" FROM judged WHERE NOT is_free)
+        INTO places, more, blocked_keys FROM seen;
+        EXIT WHEN places <> '{}' OR NOT more;
+        reach := reach * 4;
+    END LOOP;
 END $$;
 
--- Moves locked rows to the log, in the order given, and returns how many. `lone` is from `lone_lanes`.
-CREATE OR REPLACE FUNCTION {schema}.append(places tid[], their_topics text[], epochs jsonb, lone bigint[])
-RETURNS integer LANGUAGE plpgsql AS $$
+-- A dedupe key holds within one topic and tenant. The lengths keep the three parts apart.
+CREATE OR REPLACE FUNCTION {schema}.scoped_dedupe_key(topic text, tenant text, dedupe_key text) RETURNS text
+LANGUAGE sql IMMUTABLE
+RETURN (length(topic)::text || ' ' || length(tenant)::text || ' ' || topic || tenant || dedupe_key) COLLATE "C";
+
+-- Drops those of the locked rows whose dedupe key was seen within the window.
+CREATE OR REPLACE FUNCTION {schema}.drop_duplicates(places tid[], window_seconds float8) RETURNS void
+LANGUAGE plpgsql AS $$
 DECLARE
-    base bigint := coalesce(pg_sequence_last_value('last_seq'), 0);
-    bytes_before bigint := coalesce(pg_sequence_last_value('log_bytes'), 0);
-    moment timestamptz := clock_timestamp();
-    -- Each topic's routes, as array literals. Where all topics have the same, no row needs to parse one.
-    keyless jsonb;
-    keyed jsonb;
-    all_keyless integer[];
-    all_keyed integer[];
-    bytes bigint;
-    -- Where many routes share a large intake, each would read past the others' messages. Then the
-    -- keyless ones, which have no order to keep, are logged topic by topic, with a run for each topic.
-    by_topic boolean := cardinality(their_topics) BETWEEN 4 AND cardinality(places) / 16;
+    since timestamptz := now() - make_interval(secs => least(window_seconds, 1e10));
+    any_unscoped boolean := (SELECT id IS NULL FROM dedupe WHERE taken_at >= since ORDER BY taken_at LIMIT 1);
+    repeats tid[];
 BEGIN
-    IF by_topic THEN
-        by_topic := (SELECT count(*) >= 4 FROM jsonb_object_keys(epochs));
-    END IF;
-    IF by_topic THEN
-        places := ARRAY(
-            SELECT place FROM unnest(places) WITH ORDINALITY picked(place, n) JOIN outbox ON outbox.ctid = place
-            ORDER BY CASE WHEN key IS NULL AND only_route IS NULL THEN topic END COLLATE "C" NULLS FIRST, n);
-    END IF;
-    SELECT jsonb_object_agg(topic, ids::text), jsonb_object_agg(topic, signed_ids::text),
-        CASE WHEN count(*) = cardinality(their_topics) AND min(ids) = max(ids) THEN min(ids) END,
-        CASE WHEN count(*) = cardinality(their_topics) AND min(ids) = max(ids) THEN min(signed_ids) END
-    INTO keyless, keyed, all_keyless, all_keyed
-    FROM (
-        SELECT topic, array_agg(id) AS ids, array_agg(CASE WHEN ordered THEN -id ELSE id END) AS signed_ids
-        FROM route, LATERAL (SELECT * FROM unnest(their_topics) topic WHERE takes(topic, likes, regexes) OFFSET 0) t
-        GROUP BY topic
-    ) audiences;
-
-    WITH logged AS (
-        INSERT INTO message
-        SELECT base + n, lane_of(key), bytes_before, created_at, moment, id,
-            -- 200 stands for the row's own columns and its index entries.
-            200 + CASE WHEN payload IS NULL THEN octet_length(payload_bytes)
-                WHEN pg_column_compression(payload) IS NULL THEN pg_column_size(payload) -- needs no copy
-                ELSE octet_length(payload::text) END
-                + octet_length(topic) + coalesce(octet_length(key), 0) + coalesce(octet_length(headers::text), 0),
-            only_route IS NOT NULL,
-            CASE WHEN only_route IS NOT NULL THEN ARRAY(
-                    SELECT CASE WHEN ordered AND key IS NOT NULL THEN -r.id ELSE r.id END FROM route r WHERE r.id = only_route)
-                WHEN key IS NULL OR (lone IS NOT NULL AND lane_of(key) IN (SELECT unnest(lone)))
-                THEN coalesce(all_keyless, (keyless ->> topic)::integer[], '{}')
-                ELSE coalesce(all_keyed, (keyed ->> topic)::integer[], '{}')
-            END,
-            topic, key, headers, payload, payload_bytes
+    WITH keyed AS (
+        SELECT place, n, id, scoped_dedupe_key(topic, tenant_in(headers), dedupe_key) AS scoped,
+            any_unscoped AND EXISTS (
+                SELECT FROM dedupe d WHERE d.key = dedupe_key AND d.id IS NULL AND d.taken_at + '0' >= since OFFSET 0) AS was_seen
         FROM unnest(places) WITH ORDINALITY picked(place, n) JOIN outbox ON outbox.ctid = place
-        RETURNING seq, lane, routes, size, CASE WHEN by_topic AND key IS NULL AND NOT is_copy THEN topic END AS part
-    ), owed AS (
-        INSERT INTO run (route, lane, first_seq, last_seq, size, due, epoch)
-        -- The microseconds keep the runs of one intake in the order of their first messages.
-        SELECT abs(route), coalesce(key_lane, max(seq)), min(seq), max(seq), count(*),
-            moment - (base + cardinality(places) - min(seq)) * interval '1 microsecond',
-            (epochs -> abs(route)::text)::integer
-        FROM (SELECT unnest(routes) AS route, seq, lane, part FROM logged) deliveries,
-            LATERAL (SELECT CASE WHEN route < 0 THEN lane END AS key_lane) kind
-        GROUP BY route, key_lane, part
-        ORDER BY 1, 2 -- whoever waits for runs locks them in this order
-        ON CONFLICT (route, lane, epoch) DO UPDATE SET last_seq = excluded.last_seq, size = run.size + excluded.size
+        WHERE dedupe_key IS NOT NULL
+    ), firsts AS (
+        SELECT DISTINCT ON (scoped) * FROM keyed WHERE was_seen IS NOT TRUE ORDER BY scoped, n
+    ), fresh AS (
+        INSERT INTO dedupe (key, taken_at, id) SELECT scoped, now(), id FROM firsts
+        ON CONFLICT (key) DO UPDATE SET taken_at = now(), id = excluded.id WHERE dedupe.taken_at < since
+        RETURNING key
     )
-    SELECT coalesce(sum(size), 0) INTO bytes FROM logged;
-
-    DELETE FROM outbox WHERE ctid = ANY(places);
-    bytes := setval('log_bytes', bytes_before + bytes);
-    RETURN setval('last_seq', base + cardinality(places)) - base;
+    SELECT ARRAY(SELECT place FROM keyed WHERE n NOT IN (SELECT n FROM firsts) OR scoped NOT IN (SELECT key FROM fresh))
+    INTO repeats WHERE (SELECT count(*) FROM fresh) < (SELECT count(*) FROM keyed);
+    IF repeats IS NOT NULL THEN
+        PERFORM drop_rows(repeats, 'duplicate');
+    END IF;
 END $$;
 
 -- Whether the intake lock came free in time. Idle workers line up for it, so that in a backlog the next
@@ -134,80 +125,57 @@ END $$;
 -- if another is under way, for which a `patient` caller first waits a little.
 CREATE OR REPLACE FUNCTION {schema}.intake(
     wanted integer, dedupe_seconds float8, patient boolean DEFAULT false, OUT taken integer, OUT more boolean
-) LANGUAGE plpgsql {pinned} AS $$
+) LANGUAGE plpgsql {pinned} SET lock_timeout = '1s' AS $$
 DECLARE
     byte_limit CONSTANT bigint := 8e6;
+    is_behind boolean;
     places tid[];
-    locked tid[];
-    passed tid[];
-    held_keys text[];
-    topics text[];
-    bytes bigint;
-    any_dedupe boolean;
-    with_key bigint;
-    epochs jsonb;
+    batch record;
 BEGIN
     more := false;
     -- One at a time, so the log has no gap that fills later. Whoever has the lock comes back for the rest.
     IF NOT pg_try_advisory_xact_lock(lock_key('intake')) AND NOT (patient AND await_intake()) THEN
         RETURN;
     END IF;
+    LOCK outbox IN ROW EXCLUSIVE MODE NOWAIT; -- the caller has claims to make
     taken := 0;
-    SELECT jsonb_object_agg(id, epoch), coalesce(bool_or(unrouted_after IS NOT NULL OR history_after IS NOT NULL), false)
-    INTO epochs, more FROM route;
-    IF more THEN
+    is_behind := EXISTS (SELECT FROM route WHERE caught_up_to IS NOT NULL);
+    IF is_behind THEN
         PERFORM catch_up(wanted);
+    END IF;
+
+    places := next_rows(wanted);
+    more := cardinality(places) = wanted;
+    WHILE places <> '{}' LOOP
+        SELECT count(*) AS locked, array_agg(DISTINCT topic COLLATE "C") AS topics, count(key) AS with_key,
+            sum(coalesce(pg_column_size(payload), pg_column_size(payload_bytes))) AS bytes,
+            bool_or(dedupe_key IS NOT NULL) AS any_dedupe, bool_or(debounce IS NOT NULL) AS any_debounce,
+            bool_or(needs_ticket(priority, tenant_in(headers))) AS any_turns,
+            bool_or(watch IS NOT NULL OR shared_payload IS NOT NULL) AS any_links
+        INTO batch FROM (SELECT * FROM outbox WHERE ctid = ANY(places) FOR UPDATE SKIP LOCKED) mine;
+        EXIT WHEN batch.locked = cardinality(places);
+        SELECT * INTO places, more FROM next_unblocked_rows(wanted);
+    END LOOP;
+    more := more OR is_behind;
+    IF places = '{}' THEN
         RETURN;
     END IF;
 
-    FOR pass IN 1..20 LOOP
-        places := next_rows(wanted, passed, held_keys);
-        EXIT WHEN places = '{}';
-        SELECT array_agg(place), array_agg(DISTINCT topic COLLATE "C"), sum(stored), bool_or(dedupe_key IS NOT NULL),
-            count(key)
-        INTO locked, topics, bytes, any_dedupe, with_key
-        FROM (
-            SELECT ctid AS place, topic, key, dedupe_key,
-                coalesce(pg_column_size(payload), pg_column_size(payload_bytes)) AS stored
-            FROM outbox WHERE ctid = ANY(places) FOR UPDATE SKIP LOCKED
-        ) mine;
-        more := cardinality(places) = wanted;
-
-        IF locked IS NULL OR cardinality(locked) < cardinality(places) THEN
-            -- A row that someone else has locked holds back the later rows of its key, and no others.
-            SELECT array_agg(place ORDER BY n) FILTER (WHERE NOT held),
-                passed || array_agg(place) FILTER (WHERE key IS NULL),
-                held_keys || array_agg(DISTINCT key) FILTER (WHERE key IS NOT NULL)
-            INTO places, passed, held_keys
-            FROM (
-                SELECT place, n, key, CASE WHEN key IS NULL THEN skipped
-                    ELSE bool_or(skipped) OVER (PARTITION BY key ORDER BY n) END AS held
-                FROM (
-                    SELECT place, n, key, place NOT IN (SELECT unnest(locked)) AS skipped
-                    FROM unnest(places) WITH ORDINALITY picked(place, n) LEFT JOIN outbox ON outbox.ctid = place
-                ) tried
-                -- A row that changed since it was picked has lost its place in line: pick again.
-                WHERE cardinality(places) = (SELECT count(*) FROM outbox WHERE ctid = ANY(places))
-            ) judged;
-            passed := coalesce(passed, '{}');
-            CONTINUE WHEN places IS NULL;
-        END IF;
-
-        IF bytes > byte_limit THEN
-            more := true;
-            places := ARRAY(
-                SELECT place FROM (
-                    SELECT place, n, sum(coalesce(pg_column_size(payload), pg_column_size(payload_bytes)))
-                        OVER (ORDER BY n) AS total
-                    FROM unnest(places) WITH ORDINALITY picked(place, n) JOIN outbox ON outbox.ctid = place
-                ) sized WHERE total <= byte_limit OR n = 1 ORDER BY n);
-        END IF;
-        IF any_dedupe THEN
-            PERFORM drop_duplicates(places, dedupe_seconds);
-        END IF;
-        -- For fewer keys, the look costs more than their runs.
-        taken := append(places, topics, epochs, CASE WHEN with_key >= 4 THEN lone_lanes(places) END);
-        RETURN;
-    END LOOP;
-    more := false;
+    IF batch.bytes > byte_limit THEN
+        more := true;
+        places := ARRAY(
+            SELECT place FROM (
+                SELECT place, n, sum(coalesce(pg_column_size(payload), pg_column_size(payload_bytes)))
+                    OVER (ORDER BY n) AS total
+                FROM unnest(places) WITH ORDINALITY picked(place, n) JOIN outbox ON outbox.ctid = place
+            ) sized WHERE total <= byte_limit OR n = 1 ORDER BY n);
+    END IF;
+    taken := cardinality(places);
+    IF batch.any_debounce THEN
+        PERFORM drop_superseded(places);
+    END IF;
+    IF batch.any_dedupe THEN
+        PERFORM drop_duplicates(places, dedupe_seconds);
+    END IF;
+    PERFORM append(places, batch.topics, batch.with_key, batch.any_turns IS TRUE, batch.any_links);
 END $$;

@@ -1,23 +1,30 @@
 -- Small pieces that the other functions share.
+-- needs: core/floors core/states
 
 -- Advisory locks. The prefix keeps clear of applications' own, and the outbox of other schemas'.
 CREATE OR REPLACE FUNCTION {schema}.lock_key(purpose text) RETURNS bigint LANGUAGE sql STABLE
 RETURN (7497068::bigint << 40) | ({outbox}::regclass::oid::bigint << 8)
     | CASE purpose WHEN 'intake' THEN 1 WHEN 'routes' THEN 2 WHEN 'prune' THEN 3 END;
 
-CREATE OR REPLACE FUNCTION {schema}.lane_of(key text) RETURNS bigint LANGUAGE sql IMMUTABLE
-RETURN hashtextextended(key COLLATE "C", 0) | (1::bigint << 63);
-
 -- The messages of a run between two positions, in order. The planner inlines it, so a LIMIT stops the scan.
 CREATE OR REPLACE FUNCTION {schema}.messages_of(route integer, lane bigint, first_seq bigint, last_seq bigint)
 RETURNS SETOF {schema}.message LANGUAGE sql STABLE AS $$
     (SELECT * FROM {schema}.message m
-     WHERE ($2 >= 0 OR $3 = $4) AND m.seq BETWEEN $3 AND $4
-        AND CASE WHEN $2 >= 0 THEN $1 WHEN m.lane = $2 THEN -$1 END = ANY(m.routes) ORDER BY m.seq)
+     WHERE ({schema}.is_range($2) OR $3 = $4) AND m.seq BETWEEN $3 AND $4
+        AND CASE WHEN {schema}.is_range($2) THEN $1 WHEN m.lane = $2 THEN {schema}.in_key_order($1) END = ANY(m.routes)
+     ORDER BY m.seq)
     UNION ALL
     (SELECT * FROM {schema}.message m
-     WHERE $2 < 0 AND $3 < $4 AND m.lane = $2 AND m.seq + 0 BETWEEN $3 AND $4
-        AND -$1 = ANY(m.routes) ORDER BY m.seq + 0)
+     WHERE {schema}.is_key($2) AND $3 < $4 AND m.lane = $2 AND m.seq + 0 BETWEEN $3 AND $4
+        AND {schema}.in_key_order($1) = ANY(m.routes) ORDER BY m.seq + 0)
+$$;
+
+-- What a run becomes when it moves on to its first message from `from_seq`; `seq` is NULL if it has none.
+-- A message with no tenant leaves its key's as it was. The planner inlines it.
+CREATE OR REPLACE FUNCTION {schema}.next_head(route integer, lane bigint, from_seq bigint, last_seq bigint, tenant text)
+RETURNS TABLE (seq bigint, priority smallint, tenant text) LANGUAGE sql STABLE AS $$
+    SELECT m.seq, coalesce(m.priority, 0::smallint), coalesce(nullif({schema}.tenant_in(m.headers), ''), $5)
+    FROM (SELECT) always LEFT JOIN (SELECT * FROM {schema}.messages_of($1, $2, $3, $4) LIMIT 1) m ON true
 $$;
 
 -- The highest position that a producer has drawn.
@@ -29,23 +36,26 @@ CREATE OR REPLACE FUNCTION {schema}.ready_rows()
 RETURNS TABLE (place tid, "position" bigint, created_at timestamptz, key text, only_route integer)
 LANGUAGE sql STABLE AS $$
     SELECT ctid, position, created_at, key, only_route FROM {schema}.outbox
-    WHERE (deliver_at IS NULL OR deliver_at <= created_at) AND position >= (SELECT floor FROM {schema}.outbox_floor)
+    WHERE {schema}.is_prompt(deliver_at, created_at) AND position >= (SELECT ready FROM {schema}.floors())
     ORDER BY position
+$$;
+
+-- The delayed rows that have come due, in order.
+CREATE OR REPLACE FUNCTION {schema}.due_rows(moment timestamptz)
+RETURNS TABLE (place tid, "position" bigint, deliver_at timestamptz, key text) LANGUAGE sql STABLE AS $$
+    SELECT ctid, position, deliver_at, key FROM {schema}.outbox
+    WHERE {schema}.is_delayed(deliver_at, created_at) AND deliver_at BETWEEN (SELECT delayed FROM {schema}.floors()) AND $1
+    ORDER BY deliver_at, position
 $$;
 
 -- A route's runs, without a visit to those that ended before its present epoch.
 CREATE OR REPLACE FUNCTION {schema}.runs_of(route integer, epoch integer) RETURNS SETOF {schema}.run
 LANGUAGE sql STABLE AS $$
-    (SELECT * FROM {schema}.run r WHERE r.route = $1 AND r.epoch = $2 AND r.suspicion < 2 ORDER BY r.due)
+    (SELECT * FROM {schema}.run r WHERE r.route = $1 AND r.epoch = $2 AND NOT {schema}.is_suspect(r.suspicion)
+     ORDER BY r.priority, r.tenant, r.due)
     UNION ALL
-    (SELECT * FROM {schema}.run r WHERE r.route = $1 AND r.suspicion >= 2 AND r.epoch = $2 ORDER BY r.suspicion, r.due)
-$$;
-
--- When an ordinary worker can next claim from a route; no row if nothing is in sight.
-CREATE OR REPLACE FUNCTION {schema}.next_due(route integer, epoch integer) RETURNS SETOF timestamptz
-LANGUAGE sql STABLE AS $$
-    SELECT due FROM {schema}.run r
-    WHERE r.route = $1 AND r.epoch = $2 AND suspicion < 2 AND due < 'infinity' AND worker IS NULL ORDER BY due LIMIT 1
+    (SELECT * FROM {schema}.run r WHERE r.route = $1 AND {schema}.is_suspect(r.suspicion) AND r.epoch = $2
+     ORDER BY r.suspicion, r.due)
 $$;
 
 -- Where the next stretch of the log ends that is small enough for one statement. NULL if there is none.
@@ -59,67 +69,43 @@ BEGIN
         ) next WHERE bytes_before < 32e6);
 END $$;
 
--- Splits a locked, unclaimed range: its first `n` messages become a run of their own, which is returned.
-CREATE OR REPLACE FUNCTION {schema}.cut(whole {schema}.run, n bigint) RETURNS {schema}.run
-LANGUAGE plpgsql {pinned} AS $$
+-- Splits a locked, unclaimed range: its first `n` messages become a run of their own, whose place is returned.
+-- Runs under the settings of `claim`.
+CREATE OR REPLACE FUNCTION {schema}.cut(place tid, n bigint) RETURNS tid LANGUAGE plpgsql AS $$
 DECLARE
-    head run;
+    head {schema}.run;
     edge bigint[];
 BEGIN
-    IF n >= whole.size THEN
-        RETURN whole;
-    ELSIF whole.size = whole.last_seq - whole.first_seq + 1 THEN
-        edge := ARRAY[whole.first_seq + n - 1, whole.first_seq + n];
+    SELECT * INTO head FROM run WHERE ctid = place;
+    IF head.size = head.last_seq - head.first_seq + 1 THEN
+        edge := ARRAY[head.first_seq + n - 1, head.first_seq + n];
     ELSE
-        edge := ARRAY(
-            SELECT seq FROM messages_of(whole.route, whole.lane, whole.first_seq, whole.last_seq)
-            OFFSET n - 1 LIMIT 2);
+        edge := ARRAY(SELECT seq FROM messages_of(head.route, head.lane, head.first_seq, head.last_seq) OFFSET n - 1 LIMIT 2);
     END IF;
     IF cardinality(edge) < 2 THEN
-        RETURN whole;
+        RETURN place;
     END IF;
-    UPDATE run SET first_seq = edge[2], size = size - n
-    WHERE route = whole.route AND lane = whole.lane AND epoch = whole.epoch;
-    INSERT INTO run (route, lane, epoch, first_seq, last_seq, size, due, attempts, crashes, suspicion, error)
-    VALUES (whole.route, edge[1], whole.epoch, whole.first_seq, edge[1], n,
-        whole.due - whole.size * interval '1 microsecond', -- handed back, it is first in line again
-        whole.attempts, whole.crashes, whole.suspicion, whole.error)
-    RETURNING * INTO head;
-    RETURN head;
+    UPDATE run SET first_seq = edge[2], size = size - n WHERE ctid = place;
+    INSERT INTO run (route, lane, first_seq, last_seq, size, due, {inherited})
+    SELECT route, edge[1], first_seq, edge[1], n,
+        due - size * interval '1 microsecond', -- handed back, it is first in line again
+        {inherited}
+    FROM (SELECT head.*) whole RETURNING ctid INTO place;
+    RETURN place;
 END $$;
 
 -- Moves a locked, unclaimed run past its first message.
 CREATE OR REPLACE FUNCTION {schema}.skip_first(owed {schema}.run) RETURNS void LANGUAGE plpgsql {pinned} AS $$
 DECLARE
-    next_seq bigint := (
-        SELECT seq FROM messages_of(owed.route, owed.lane, owed.first_seq + 1, owed.last_seq) LIMIT 1);
+    head record;
 BEGIN
-    IF next_seq IS NULL THEN
-        DELETE FROM run WHERE route = owed.route AND lane = owed.lane;
+    SELECT * INTO head FROM next_head(owed.route, owed.lane, owed.first_seq + 1, owed.last_seq, owed.tenant);
+    IF head.seq IS NULL THEN
+        DELETE FROM run WHERE route = owed.route AND lane = owed.lane AND epoch = owed.epoch;
     ELSE
-        UPDATE run SET first_seq = next_seq, size = greatest(size - 1, 1),
-            due = CASE WHEN lane < 0 THEN clock_timestamp() ELSE least(due, clock_timestamp()) END,
+        UPDATE run SET first_seq = head.seq, priority = head.priority, tenant = head.tenant, size = greatest(size - 1, 1),
+            due = CASE WHEN is_key(lane) THEN clock_timestamp() ELSE least(due, clock_timestamp()) END,
             attempts = 0, crashes = 0, suspicion = 0, error = NULL
-        WHERE route = owed.route AND lane = owed.lane;
-    END IF;
-END $$;
-
--- Makes the first message of a locked, unclaimed run a dead letter.
-CREATE OR REPLACE FUNCTION {schema}.bury(owed {schema}.run) RETURNS void LANGUAGE plpgsql {pinned} AS $$
-DECLARE
-    holds boolean := (
-        SELECT dead_holds_key AND (owed.lane < 0 OR ordered AND EXISTS (
-            SELECT FROM message WHERE seq = owed.first_seq AND lane IS NOT NULL)) -- a lone message
-        FROM route WHERE id = owed.route);
-BEGIN
-    INSERT INTO dead_letter (
-        route, seq, held_lane, attempts, error, created_at, id, topic, key, headers, payload, payload_bytes)
-    SELECT owed.route, seq, CASE WHEN holds THEN owed.lane END, owed.attempts, owed.error,
-        created_at, id, topic, key, headers, payload, payload_bytes
-    FROM message WHERE seq = owed.first_seq;
-    IF holds AND FOUND THEN
-        UPDATE run SET due = 'infinity' WHERE route = owed.route AND lane = owed.lane;
-    ELSE
-        PERFORM skip_first(owed);
+        WHERE route = owed.route AND lane = owed.lane AND epoch = owed.epoch;
     END IF;
 END $$;

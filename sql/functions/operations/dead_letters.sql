@@ -7,7 +7,9 @@ LANGUAGE plpgsql {pinned} AS $$
 DECLARE
     chosen record;
     letter dead_letter;
-    held run;
+    its_run run;
+    how text := CASE WHEN retry THEN 'retried' ELSE 'discarded' END;
+    records dropped[];
     resolved integer := 0;
 BEGIN
     PERFORM lock_for_operator();
@@ -16,37 +18,27 @@ BEGIN
             SELECT route, seq, held_lane FROM dead_letter WHERE route = asked.route AND seq = asked.seq OFFSET 0
         ) d ORDER BY d.route, d.held_lane, d.seq
     LOOP
-        SELECT * INTO held FROM run WHERE route = chosen.route AND lane = chosen.held_lane FOR UPDATE;
+        SELECT * INTO its_run FROM run WHERE route = chosen.route AND lane = chosen.held_lane FOR UPDATE;
         DELETE FROM dead_letter WHERE route = chosen.route AND seq = chosen.seq RETURNING * INTO letter;
         CONTINUE WHEN NOT FOUND;
         resolved := resolved + 1;
-        IF held.lane IS NULL THEN
-            INSERT INTO outbox (created_at, id, only_route, topic, key, headers, payload, payload_bytes)
-            SELECT letter.created_at, letter.id, letter.route, letter.topic, letter.key, letter.headers,
-                letter.payload, letter.payload_bytes
+        IF its_run.lane IS NULL THEN
+            INSERT INTO outbox (only_route, expires_at, {content})
+            SELECT route, expires_at, {content} FROM (SELECT letter.*) whole
             WHERE retry AND NOT has_receipt(letter.route, letter.seq);
         ELSIF retry THEN
-            UPDATE run SET due = clock_timestamp(), attempts = 0, crashes = 0, suspicion = 0, error = NULL
-            WHERE route = held.route AND lane = held.lane;
+            UPDATE run SET due = clock_timestamp(), attempts = 0, crashes = 0, suspicion = 0, error = NULL,
+                expires_at = least(expires_at, letter.expires_at)
+            WHERE route = its_run.route AND lane = its_run.lane;
         ELSE
-            PERFORM skip_first(held);
+            PERFORM skip_first(its_run);
         END IF;
-        IF held.lane IS NULL OR NOT retry THEN
-            PERFORM withdraw(letter.route, ARRAY[letter.seq]);
+        IF its_run.lane IS NULL OR NOT retry THEN
+            PERFORM withdraw(letter.route, ARRAY[letter.seq], how);
+            -- From the letter, since the log may no longer have the message.
+            records := records || as_dropped(letter.id, letter.topic, letter.route, letter.seq, how);
         END IF;
     END LOOP;
+    PERFORM record_drops(records);
     RETURN resolved;
 END $$;
--- needs: core/routes
-
--- The dead letters that pass a filter, of which any part may be NULL. The planner inlines it.
-CREATE OR REPLACE FUNCTION {schema}.dead_matching(
-    ids uuid[], route_id integer, topic_likes text[], topic_regexes text[], its_key text, error_part text,
-    since timestamptz, until timestamptz
-) RETURNS SETOF {schema}.dead_letter LANGUAGE sql STABLE AS $$
-    SELECT * FROM {schema}.dead_letter d
-    WHERE ($1 IS NULL OR d.id = ANY($1)) AND ($2 IS NULL OR d.route = $2)
-        AND ($3 IS NULL OR {schema}.matches(d.topic, $3, $4)) AND ($5 IS NULL OR d.key = $5)
-        AND ($6 IS NULL OR strpos(lower(d.error), lower($6)) > 0)
-        AND ($7 IS NULL OR d.died_at >= $7) AND ($8 IS NULL OR d.died_at <= $8)
-$$;

@@ -11,29 +11,6 @@ BEGIN
     PERFORM pg_advisory_xact_lock(lock_key('routes'));
 END $$;
 
--- Records that a route will not deliver these messages. Its id stays in `routes` with 2^30 added, where
--- no run sees it and `relay show` does.
-CREATE OR REPLACE FUNCTION {schema}.withdraw(route_id integer, seqs bigint[]) RETURNS void
-LANGUAGE plpgsql {pinned} AS $$
-BEGIN
-    UPDATE message SET routes = array_replace(array_replace(routes, -route_id, route_id), route_id, route_id + (1 << 30))
-    WHERE seq = ANY(seqs);
-END $$;
-
--- Sets a locked run right after `gone` of its messages were withdrawn or deleted.
-CREATE OR REPLACE FUNCTION {schema}.shrink(owed {schema}.run, gone bigint) RETURNS void
-LANGUAGE plpgsql {pinned} AS $$
-BEGIN
-    IF EXISTS (SELECT FROM messages_of(owed.route, owed.lane, owed.first_seq, owed.first_seq)) THEN
-        UPDATE run SET size = size - gone WHERE route = owed.route AND lane = owed.lane;
-    ELSE
-        IF gone > 1 THEN
-            UPDATE run SET size = size - gone + 1 WHERE route = owed.route AND lane = owed.lane;
-        END IF;
-        PERFORM skip_first(owed);
-    END IF;
-END $$;
-
 -- A quick first pass for `purge_step`, which would take a million keys one at a time. Of the next `step`
 -- runs from `at_lane`, it withdraws those that are short and need no care. `at_lane` is NULL at the end.
 CREATE OR REPLACE FUNCTION {schema}.purge_short_runs(
@@ -48,11 +25,11 @@ BEGIN
     PERFORM lock_for_operator();
     places := ARRAY(
         SELECT ctid FROM run WHERE route = route_id AND lane BETWEEN at_lane AND last_lane
-            AND worker IS NULL AND due < 'infinity' AND last_seq <= upto AND size <= 5
+            AND worker IS NULL AND due < held() AND last_seq <= upto AND size <= 5
         FOR UPDATE SKIP LOCKED);
     WITH gone AS (DELETE FROM run WHERE ctid = ANY(places) RETURNING *)
     SELECT array_agg(seq) INTO seqs FROM gone, messages_of(gone.route, gone.lane, first_seq, last_seq);
-    PERFORM withdraw(route_id, seqs);
+    PERFORM drop_messages(route_id, seqs, 'purged');
     purged := coalesce(cardinality(seqs), 0);
     at_lane := last_lane + 1;
 END $$;
@@ -77,13 +54,13 @@ BEGIN
         END IF;
         kept_upto := greatest(
             CASE WHEN owed.lane = at_lane THEN at_seq END,
-            end_of_first(owed, CASE WHEN owed.due = 'infinity' THEN 1 ELSE owed.claimed END));
+            end_of_first(owed, CASE WHEN owed.due = held() THEN 1 ELSE owed.claimed END));
         seqs := ARRAY(
             SELECT seq FROM messages_of(
                 route_id, owed.lane, greatest(owed.first_seq, kept_upto + 1), least(owed.last_seq, upto))
             LIMIT step);
         IF seqs <> '{}' THEN
-            PERFORM withdraw(route_id, seqs), shrink(owed, cardinality(seqs));
+            PERFORM drop_messages(route_id, seqs, 'purged'), shrink(owed, cardinality(seqs));
         END IF;
         purged := purged + cardinality(seqs);
         IF cardinality(seqs) = step THEN
@@ -115,7 +92,7 @@ BEGIN
     WITH gone AS (
         DELETE FROM run WHERE route = route_id AND lane = ANY(ARRAY(
             SELECT lane FROM run WHERE route = route_id ORDER BY lane LIMIT step FOR UPDATE))
-        RETURNING size - (due = 'infinity')::integer AS size
+        RETURNING size - (due = held())::integer AS size
     )
     SELECT count(*), coalesce(sum(size), 0) INTO runs, removed FROM gone;
     outcome := 'more';
@@ -172,6 +149,7 @@ CREATE OR REPLACE FUNCTION {schema}.erase_step(
 DECLARE
     its_lane bigint := lane_of(its_key);
     seqs bigint[];
+    ids uuid[];
     locked run[];
     spared bigint[];
     losses jsonb;
@@ -214,7 +192,8 @@ BEGIN
         END IF;
     END LOOP;
     DELETE FROM dead_letter WHERE route = ANY(ARRAY(SELECT id FROM route)) AND seq = ANY(seqs);
-    DELETE FROM message WHERE seq = ANY(seqs);
+    WITH gone AS (DELETE FROM message WHERE seq = ANY(seqs) RETURNING id) SELECT array_agg(id) INTO ids FROM gone;
+    PERFORM forget(ids, seqs);
     PERFORM shrink(r, (losses -> (r.route || ':' || r.lane) ->> 0)::bigint) FROM unnest(locked) r
     WHERE losses ? (r.route || ':' || r.lane);
     erased := cardinality(seqs);

@@ -2,6 +2,7 @@
 
 ALTER TABLE {schema}.message
     ADD priority       smallint,
+    ADD deliver_at     timestamptz, -- NULL unless it was delayed
     ADD expires_at     timestamptz,
     ADD shared_payload uuid;
 ALTER TABLE {schema}.dead_letter
@@ -11,6 +12,7 @@ ALTER TABLE {schema}.dead_letter
 -- A range has one priority and one tenant. A key's run has those of its first message.
 ALTER TABLE {schema}.run
     ADD priority   smallint NOT NULL DEFAULT 0,
+    ADD width      integer, -- while it is `counted`, how many of its messages may be in flight at once
     ADD watched    boolean NOT NULL DEFAULT false, -- some of its messages may be in `watched`
     ADD expires_at timestamptz, -- when to look for expired messages; NULL if none can expire
     ADD tenant     text COLLATE "C" NOT NULL DEFAULT '',
@@ -64,13 +66,14 @@ CREATE TABLE {schema}.shared_payload (
     message_id    uuid NOT NULL,
     first_seq     bigint,
     last_seq      bigint NOT NULL DEFAULT 0,
+    looked_at     timestamptz NOT NULL DEFAULT '-infinity', -- by retention
     size          integer NOT NULL,
     payload       json,
     payload_bytes bytea,
     CONSTRAINT one_of_payload_and_payload_bytes CHECK (num_nonnulls(payload, payload_bytes) = 1)
 );
 CREATE INDEX shared_payload_message ON {schema}.shared_payload (message_id);
-CREATE INDEX shared_payload_age ON {schema}.shared_payload (last_seq);
+CREATE INDEX shared_payload_age ON {schema}.shared_payload (looked_at, last_seq);
 
 -- The message that first had the key. Version 1's rows have none, and hold for every topic and tenant.
 ALTER TABLE {schema}.dedupe ADD id uuid;

@@ -1,0 +1,200 @@
+-- Writing to the log. Whoever does so holds the intake lock.
+-- needs: core/states
+
+-- A range must be one stretch of the log, with one priority and one tenant. So rows are put in parts,
+-- which are numbered, and are logged part by part. With `by_topic`, keyless rows are also parted by topic.
+CREATE OR REPLACE FUNCTION {schema}.arrange(
+    INOUT places tid[], any_keys boolean, by_topic boolean, OUT parts integer[]
+) LANGUAGE plpgsql AS $$
+DECLARE
+    changes integer[]; -- how often each row's key has changed its priority or tenant so far
+BEGIN
+    IF any_keys THEN
+        any_keys := EXISTS (
+            SELECT FROM outbox WHERE ctid = ANY(places) AND key IS NOT NULL GROUP BY lane_of(key)
+            HAVING min(coalesce(priority, 0)) < max(coalesce(priority, 0)) OR min(tenant_in(headers)) < max(tenant_in(headers)));
+    END IF;
+    IF any_keys THEN
+        changes := ARRAY(
+            SELECT count(*) FILTER (WHERE differs) OVER (PARTITION BY lane ORDER BY n) FROM (
+                SELECT n, lane, lane IS NOT NULL AND line <> lag(line) OVER (PARTITION BY lane ORDER BY n) AS differs
+                FROM unnest(places) WITH ORDINALITY picked(place, n) LEFT JOIN outbox ON outbox.ctid = place,
+                    LATERAL (SELECT lane_of(key) AS lane, coalesce(priority, 0) || ' ' || tenant_in(headers) AS line) its
+            ) compared ORDER BY n);
+    END IF;
+    SELECT array_agg(place), array_agg(part) INTO places, parts FROM (
+        SELECT place, dense_rank() OVER (ORDER BY rank, tenant, topic) AS part FROM (
+            SELECT place, tenant_in(headers) AS tenant,
+                coalesce(changes[n], 0) * 256 - coalesce(priority, 0) AS rank,
+                CASE WHEN by_topic AND key IS NULL THEN topic ELSE '' END COLLATE "C" AS topic
+            FROM unnest(places) WITH ORDINALITY picked(place, n) JOIN outbox ON outbox.ctid = place
+            ORDER BY rank, tenant, topic, n
+        ) sorted
+    ) numbered;
+END $$;
+
+-- Moves locked outbox rows to the log. Each key's rows stay in the order given. The other arguments say
+-- what is among the rows: `any_turns` for priorities or tenants, `any_links` for watches or shared payloads.
+CREATE OR REPLACE FUNCTION {schema}.append(
+    places tid[], their_topics text[], with_key bigint, any_turns boolean, any_links boolean
+) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    base bigint;
+    bytes bigint := coalesce(pg_sequence_last_value('log_bytes'), 0);
+    moment timestamptz := clock_timestamp();
+    epochs jsonb;
+    -- Each topic's routes, as array literals. Where all topics have the same, no row needs to parse one.
+    keyless jsonb;
+    keyed jsonb;
+    all_keyless integer[];
+    all_keyed integer[];
+    by_topic boolean;
+    parts integer[];
+    lone bigint[];
+    any_watch boolean := false;
+BEGIN
+    SELECT jsonb_object_agg(topic, ids::text), jsonb_object_agg(topic, signed_ids::text),
+        CASE WHEN count(*) = cardinality(their_topics) AND min(ids) = max(ids) THEN min(ids) END,
+        CASE WHEN count(*) = cardinality(their_topics) AND min(ids) = max(ids) THEN min(signed_ids) END,
+        (SELECT jsonb_object_agg(id, epoch) FROM route),
+        -- A copy of the database may have the log without its sequence.
+        coalesce(greatest(pg_sequence_last_value('last_seq'), (SELECT max(seq) FROM message)), 0)
+    INTO keyless, keyed, all_keyless, all_keyed, epochs, base
+    FROM (
+        SELECT topic, array_agg(id) AS ids, array_agg(CASE WHEN ordered THEN in_key_order(id) ELSE id END) AS signed_ids
+        FROM route, LATERAL (SELECT * FROM unnest(their_topics) topic WHERE takes(topic, likes, regexes) OFFSET 0) t
+        WHERE caught_up_to IS NULL -- a route that is behind reads the log instead
+        GROUP BY topic
+    ) audiences;
+
+    -- Where many routes share a large intake, each would read past the others' messages.
+    IF cardinality(their_topics) BETWEEN 4 AND cardinality(places) / 16 THEN
+        by_topic := (SELECT count(*) >= 4 FROM jsonb_object_keys(epochs));
+    END IF;
+    IF by_topic OR any_turns THEN
+        SELECT * INTO places, parts FROM arrange(places, any_turns AND with_key > 1, by_topic);
+    END IF;
+    IF with_key >= 4 THEN -- for fewer keys, the look costs more than their runs
+        lone := lone_lanes(places);
+    END IF;
+    IF any_links THEN
+        any_watch := EXISTS (SELECT FROM outbox WHERE ctid = ANY(places) AND (watch IS NULL) IS FALSE);
+    END IF;
+
+    WITH logged AS (
+        INSERT INTO message (seq, lane, log_bytes, taken_at, size, is_copy, routes, deliver_at, expires_at, shared_payload, {content})
+        SELECT base + n, lane_of(key), bytes, moment,
+            -- 200 stands for the row's own columns and its index entries.
+            200 + CASE WHEN shared_payload IS NOT NULL THEN 0 WHEN payload IS NULL THEN octet_length(payload_bytes)
+                WHEN pg_column_compression(payload) IS NULL THEN pg_column_size(payload) -- needs no copy
+                ELSE octet_length(payload::text) END
+                + octet_length(topic) + coalesce(octet_length(key), 0) + coalesce(octet_length(headers::text), 0),
+            only_route IS NOT NULL,
+            CASE WHEN key IS NULL OR (lone IS NOT NULL AND lane_of(key) IN (SELECT unnest(lone))) THEN
+                CASE WHEN only_route IS NULL THEN coalesce(all_keyless, (keyless ->> topic)::integer[], '{}')
+                    WHEN epochs ? only_route::text THEN ARRAY[only_route] ELSE ARRAY[no_route()] END
+            WHEN only_route IS NULL THEN coalesce(all_keyed, (keyed ->> topic)::integer[], '{}')
+            ELSE ARRAY[coalesce(
+                (SELECT CASE WHEN ordered THEN in_key_order(r.id) ELSE r.id END FROM route r WHERE r.id = only_route), no_route())]
+            END,
+            CASE WHEN is_delayed(deliver_at, created_at) THEN deliver_at END, expires_at, shared_payload, {content}
+        FROM unnest(places) WITH ORDINALITY picked(place, n) JOIN outbox ON outbox.ctid = place
+        RETURNING seq, lane, routes, size, expires_at
+    ), owed AS (
+        INSERT INTO run (route, lane, first_seq, last_seq, size, due, epoch, expires_at, watched, priority, tenant)
+        SELECT route, lane, first_seq, last_seq, size,
+            -- The microseconds keep the runs of one intake in the order of their first messages.
+            moment - (base + cardinality(places) - first_seq) * interval '1 microsecond',
+            (epochs -> route::text)::integer, expires_at, any_watch, coalesce(priority, 0), coalesce(tenant, '')
+        FROM (
+            SELECT abs(route) AS route, coalesce(key_lane, max(seq)) AS lane, min(seq) AS first_seq, max(seq) AS last_seq,
+                count(*) AS size, min(expires_at) AS expires_at
+            FROM (SELECT unnest(routes) AS route, seq, lane, expires_at FROM logged) deliveries, LATERAL (
+                SELECT CASE WHEN route < 0 THEN lane END AS key_lane, CASE WHEN route > 0 THEN parts[seq - base] END AS part) kind
+            GROUP BY route, key_lane, part HAVING min(route) <> no_route()
+            ORDER BY 1, 2 -- whoever waits for runs locks them in this order
+        ) stretches LEFT JOIN LATERAL (
+            SELECT priority, tenant_in(headers) AS tenant FROM outbox
+            WHERE any_turns AND ctid = places[first_seq - base] OFFSET 0
+        ) head ON true
+        ON CONFLICT (route, lane, epoch) DO UPDATE SET last_seq = excluded.last_seq, size = run.size + excluded.size,
+            expires_at = least(run.expires_at, excluded.expires_at), watched = run.watched OR excluded.watched
+        RETURNING route, epoch, priority, tenant, due, first_seq
+    ), ticketed AS (
+        INSERT INTO ticket (route, epoch, priority, tenant, due)
+        SELECT route, epoch, priority, tenant, min(due) FROM owed
+        WHERE any_turns AND first_seq > base AND needs_ticket(priority, tenant) GROUP BY 1, 2, 3, 4
+    )
+    SELECT bytes + coalesce(sum(size), 0) INTO bytes FROM logged;
+
+    IF any_links THEN
+        bytes := bytes + follow_links(places, base);
+    END IF;
+    DELETE FROM outbox WHERE ctid = ANY(places);
+    bytes := setval('log_bytes', bytes);
+    base := setval('last_seq', base + coalesce(cardinality(places), 0));
+END $$;
+
+-- Tells watches and shared payloads where their rows were logged. Returns the bytes that the payloads add.
+CREATE OR REPLACE FUNCTION {schema}.follow_links(places tid[], base bigint, OUT bytes bigint) LANGUAGE plpgsql AS $$
+BEGIN
+    WITH linked AS (
+        SELECT base + n AS seq, watch, position, id, shared_payload
+        FROM unnest(places) WITH ORDINALITY picked(place, n) JOIN outbox ON outbox.ctid = place
+    ), watching AS (
+        INSERT INTO watched (watch, part, id, seq, route)
+        SELECT watch, position, id, seq, coalesce(abs(signed), no_route())
+        FROM linked LEFT JOIN LATERAL (
+            SELECT unnest(routes) AS signed FROM message WHERE seq = linked.seq OFFSET 0) owing ON true
+        WHERE watch IS NOT NULL
+    ), sharing AS (
+        UPDATE shared_payload s SET first_seq = coalesce(s.first_seq, copies.first_seq), last_seq = copies.last_seq
+        FROM (
+            SELECT shared_payload AS id, min(seq) AS first_seq, max(seq) AS last_seq FROM linked
+            WHERE shared_payload IS NOT NULL GROUP BY 1
+        ) copies WHERE s.id = copies.id RETURNING CASE WHEN s.first_seq > base THEN s.size END AS size
+    )
+    SELECT coalesce(sum(size), 0) INTO bytes FROM sharing;
+END $$;
+
+-- Logs rows that this transaction has put in the outbox, ahead of those that wait there.
+CREATE OR REPLACE FUNCTION {schema}.log_at_once(places tid[]) RETURNS void LANGUAGE plpgsql {pinned} AS $$
+DECLARE
+    batch record;
+BEGIN
+    PERFORM pg_advisory_xact_lock(lock_key('intake'));
+    SELECT array_agg(DISTINCT topic COLLATE "C") AS topics, count(key) AS with_key,
+        bool_or(needs_ticket(priority, tenant_in(headers))) IS TRUE AS any_turns,
+        bool_or(watch IS NOT NULL OR shared_payload IS NOT NULL) AS any_links
+    INTO batch FROM outbox WHERE ctid = ANY(places);
+    IF batch.topics IS NOT NULL THEN
+        PERFORM append(places, batch.topics, batch.with_key, batch.any_turns, batch.any_links);
+    END IF;
+END $$;
+
+-- Copies each logged message for the route in the same place of the other array, in that order.
+--
+-- With `at_once` a route is catching up. The copies go straight to the log, they expire as their originals
+-- do, and they take over the watch of one that had no route. Otherwise it is a replay, by way of the outbox.
+CREATE OR REPLACE FUNCTION {schema}.copy_messages(seqs bigint[], route_ids integer[], at_once boolean) RETURNS void
+LANGUAGE plpgsql {pinned} AS $$
+DECLARE
+    places tid[];
+BEGIN
+    WITH adopted AS (
+        DELETE FROM watched WHERE at_once AND seq = ANY(seqs) AND route = no_route() AND ending IS NULL
+            AND NOT is_cancelled(seq)
+        RETURNING seq, watch
+    ), copied AS (
+        INSERT INTO outbox (only_route, expires_at, watch, {content})
+        SELECT route_id, CASE WHEN at_once THEN expires_at END,
+            ((SELECT jsonb_object_agg(seq, watch) FROM adopted) ->> pair.seq::text)::uuid, {content}
+        FROM unnest(seqs, route_ids) WITH ORDINALITY pair(seq, route_id, n), whole_message(pair.seq)
+        WHERE NOT (at_once AND EXISTS (SELECT FROM cancellation WHERE route = no_route() AND seq = pair.seq OFFSET 0))
+        ORDER BY n RETURNING ctid
+    )
+    SELECT array_agg(ctid) INTO places FROM copied;
+    IF at_once THEN
+        PERFORM log_at_once(places);
+    END IF;
+END $$;
