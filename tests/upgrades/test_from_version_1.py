@@ -11,7 +11,7 @@ from tests.support.hosts import Project, first_arrivals
 from tests.support.receiver import Receiver, reply
 
 APP = """
-@app.handler(TOPICS, backoff=0.05, backoff_max=0.2, max_attempts=10_000)
+@app.handler(TOPICS, backoff=0.05, backoff_max=0.2, max_attempts=10_000, timeout=200)
 async def orders(message):
     if OLD and message.payload == "retrying":
         raise ValueError("the warehouse is busy")
@@ -19,13 +19,10 @@ async def orders(message):
         raise relay.Reject("no such customer")
     if OLD and message.payload == "in flight":
         note(started=True, key=None, payload=None)
-        await gate("never")
+        await gate("migrated")
     note(message)
 """
 SETTINGS = """
-heartbeat_timeout = 2
-shutdown_timeout = 1
-
 [routes.customers]
 topics = ["invoice.*"]
 to = "endpoints:"
@@ -155,8 +152,8 @@ def test_nothing_is_lost_or_reordered(old, empty_url, tmp_path, migrate):
 
             migrate(new, 2)
             new.start()
-            # The old host says why it does nothing, and the new one takes over all that it held.
             old.wait_until(lambda: "Replace this host" in old_host.log)
+            old.write("migrated")
             receiver.answer = lambda request: accepted.append(request) or reply(200)
             new.wait_until(
                 lambda: new.notes(payload="pending") and new.notes(key="tick") and counted(new) > 30
@@ -192,6 +189,7 @@ def test_nothing_is_lost_or_reordered(old, empty_url, tmp_path, migrate):
             producer.kill()
             new.close()
     assert arrived() == expected
+    assert old.notes(payload="in flight") and not new.notes(payload="in flight")
     assert invoices() == list(range(0, sent, 10))
     ticks = {
         (note["payload"]["scheduled_at"], note["id"]) for p in (old, new) for note in p.notes(key="tick")
