@@ -1,5 +1,6 @@
 """The database's record of its functions, and what was released."""
 
+import re
 from hashlib import sha256
 
 import psycopg
@@ -73,8 +74,7 @@ def test_an_upgraded_schema_is_the_same_as_a_new_one(conn, empty_url):
 
 
 def test_every_function_in_the_files_is_recorded(conn):
-    created = "".join(sql_files.functions()).count("\nCREATE OR REPLACE FUNCTION")
-    created += "".join(sql_files.functions()).count("\nCREATE OR REPLACE PROCEDURE")
+    created = len(re.findall("CREATE OR REPLACE (FUNCTION|PROCEDURE)", "".join(sql_files.functions())))
     assert conn.execute("SELECT count(*) FROM relay.schema_function").fetchone() == (created,)
 
 
