@@ -328,3 +328,11 @@ def test_the_manual_s_example_works_and_passes_check_replay(db, database_url, tm
     reset = "UPDATE accounts SET balance = 0"
     check_replay(names["app"], payments, reset=lambda: db.execute(reset), state=balance, max_examples=10)
     assert 5 in seen
+
+
+def test_the_manual_s_batch_example_works(project, db):
+    project.app(code_blocks("exactly-once.md", "python")[1])
+    db.execute("CREATE TABLE views (page text)")
+    project.send({"page": "a"}, {"page": "b"}, topic="page.viewed")
+    project.drain()
+    assert db.execute("SELECT page FROM views ORDER BY page").fetchall() == [("a",), ("b",)]
