@@ -88,6 +88,8 @@ class ClaimedRuns:
         self.runs.update(dict.fromkeys(runs))
         for run in runs:
             (self.ready if run.todo else self.closed).append(run)
+        if any(run.todo[-1].priority for run in self.ready):
+            self.ready = deque(sorted(self.ready, key=lambda run: -run.todo[-1].priority))
 
     def take(self) -> Message:
         """Starts the next message. `ready` must not be empty."""
@@ -104,15 +106,24 @@ class ClaimedRuns:
         self.flying[message] = run
         return message
 
-    def take_batch(self, most: int, *, several_of_a_key: bool) -> list[Message]:
+    def take_batch(self, most: int, *, several_of_a_key: bool, now: float = 0.0) -> list[Message]:
+        """It leaves out those that have expired by `now`, and so may be empty."""
         batch: list[Message] = []
         while self.ready and len(batch) < most:
             run = self.ready[0]
-            batch.append(self.take())
-            while several_of_a_key and run.lane < 0 and run.todo and not run.width and len(batch) < most:
-                self.ready.appendleft(run)
-                batch.append(self.take())
+            if (message := self.take()).expires <= now:
+                self.expire(message)
+                continue
+            batch.append(message)
+            if several_of_a_key and run.lane < 0 and not run.width:
+                while run.todo and len(batch) < most and run.todo[-1].expires > now:
+                    self.ready.appendleft(run)
+                    batch.append(self.take())
         return batch
+
+    def expire(self, message: Message) -> None:
+        """For a message that was taken, in place of starting it."""
+        self.fail(message, Verdict(charged=False, ended="expired"))
 
     def acknowledge(self, message: Message) -> None:
         """A key's messages from one batch must be acknowledged, or failed, in their order."""

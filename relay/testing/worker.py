@@ -67,6 +67,7 @@ class SerialWorker:
         # A rate limit goes by the real clock, and would leave messages that are due.
         routes = [replace(route, options=replace(route.options, rate_limit=None)) for route in app.routes]
         self._claims = Claims(self._database, f"test-{secrets.token_hex(4)}", definitions(routes), 3600)
+        self._claims.commits = database is None  # one that is given is inside a test's own transaction
         self._works = [_WatchedWork(route) for route in app.routes]
         self._attempts: list[Attempt] = []
 
@@ -92,15 +93,17 @@ class SerialWorker:
         works = [work for work in self._works if not work.is_held]
         asks = [Ask(work.claimed.route, CLAIM, 1) for work in works]
         got = await self._claims.exchange(asks, CLAIM, self._app.relay_options.dedupe_window)
+        if got.intake_error:
+            raise got.intake_error
         for work in works:
-            if runs := got.holds.get(work.claimed.route):
+            if runs := got.runs.get(work.claimed.route):
                 work.receive(runs, time.monotonic())
                 await self._deliver(work, caller)
-        if self._before_settle:
-            await self._before_settle(self._database)
-        await self._claims.settle([work.claimed for work in works], progress=True)
+        await self._claims.settle(
+            [work.claimed for work in works], progress=True, before_send=self._before_settle
+        )
         await self._database.all("testing_park_retries", began)
-        return bool(got.holds or got.taken or got.more)
+        return bool(got.runs or got.taken or got.more)
 
     async def _deliver(self, work: _WatchedWork, caller: Caller) -> None:
         call = caller.calls[work.name]

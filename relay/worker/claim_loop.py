@@ -8,13 +8,14 @@ from time import monotonic
 from relay.options import RelayOptions
 from relay.store.claimed_runs import ClaimedRun
 from relay.store.claims import Ask, Claims
-from relay.store.connection import Refused, Unavailable
+from relay.store.connection import Unavailable
 from relay.store.outage import Outage
 from relay.worker import planning
 from relay.worker.context import WorkerContext
 from relay.worker.intake import Intake
 from relay.worker.planning import Plan
 from relay.worker.reporter import Reporter
+from relay.worker.route_work import RouteWork
 from relay.worker.runners import Runners
 from relay.worker.settling import BeforeSettle
 
@@ -97,9 +98,11 @@ class ClaimLoop:
                     await self.claims.database.connect()
                 has_claimed = await self._step()
             except Unavailable as error:
+                self._context.worker.trouble = str(error)
                 await outage.wait(error)
                 self.wake()  # what the failed call was to ask for is still wanted
                 continue
+            self._context.worker.trouble = None
             outage.end()
             # After a claim, the first of its messages starts before more are asked for.
             await (asyncio.sleep(0) if has_claimed else self._rest())
@@ -146,9 +149,7 @@ class ClaimLoop:
                     self._recorded_at = now
                     runners.work.claimed.hand_back(now - max(STALE_AFTER, 3 * self._horizon))
         claimed = [runners.work.claimed for runners in busy]
-        if self._before_settle:
-            await self._before_settle(self.claims.database)
-        if delays := await self.claims.settle(claimed, progress=progress):
+        if delays := await self.claims.settle(claimed, progress=progress, before_send=self._before_settle):
             self._expect_work()
             self._retry_at = min(self._retry_at, monotonic() + min(filter(None, delays), default=math.inf))
         self._settled_at = monotonic()
@@ -160,6 +161,8 @@ class ClaimLoop:
         )
 
     async def _claim(self) -> bool:
+        for work in [runners.work for runners in self.routes if runners.work.breaker.cause == "failing"]:
+            await self._probe(work)
         now, works = monotonic(), [runners.work for runners in self.routes]
         if sum([work.bytes_held for work in works]) >= planning.MOST_BYTES_HELD:
             for work in works:
@@ -172,6 +175,15 @@ class ClaimLoop:
         if plan:
             await self._exchange(plan)
         return plan is not None
+
+    async def _probe(self, work: RouteWork) -> None:
+        """If the chosen run cannot be claimed, an ordinary claim makes the probe."""
+        if work.may_have_work and planning.wanted(work.state(monotonic()), 0) and work.breaker.cause:
+            route, wants_retry = work.claimed.route, work.breaker.probes % 2 == 1
+            [lane] = await self.claims.database.one("probe_lane", route, wants_retry)
+            if lane is not None:
+                await self._exchange(Plan([Ask(route, 1, 1, lane)]))
+                work.may_have_work = True
 
     async def _claim_suspects(self) -> bool:
         """Messages that were in flight when workers died, fewer at a time after each death."""
@@ -199,25 +211,20 @@ class ClaimLoop:
         if plan.intake_size:
             self._intake.begin()
         began = monotonic()
-        try:
-            got = await self.claims.exchange(
-                plan.asks, plan.intake_size, self._options.dedupe_window, suspicion, patient=plan.patient
-            )
-        except Refused as error:
-            if not plan.intake_size:
-                raise
-            self._intake.failed(error)
-            self._expect_work()
-            return
+        got = await self.claims.exchange(
+            plan.asks, plan.intake_size, self._options.dedupe_window, suspicion, patient=plan.patient
+        )
         now = monotonic()
         for ask in plan.asks:
-            if runs := got.holds.get(ask.route):
+            if runs := got.runs.get(ask.route):
                 self._receive(ask, runs, now)
-        if got.holds:
+        if got.runs:
             # Batches grow as statements slow. Taking turns keeps one route from using up every read.
             self._horizon = min(max(planning.SHORTEST_HORIZON, now - began), 0.5)
             self.routes.append(self.routes.pop(0))
-        if plan.intake_size:
+        if got.intake_error:
+            self._intake.failed(got.intake_error)
+        elif plan.intake_size:
             self._intake.succeeded(got.taken, got.more, patient=plan.patient)
             if got.taken:
                 for route in self._by_id.keys() - {ask.route for ask in plan.asks}:

@@ -74,7 +74,9 @@ class ReportingRunners(TaskRunners):
     def _take_batch(self, runner: Runner, deadline: float) -> list[Message]:
         claimed, free = self.work.claimed, self._free_slots
         most = min(self._most, len(free) + 1)
-        runner.batch = messages = claimed.take_batch(most, several_of_a_key=self._call.keeps_order)
+        runner.batch = messages = claimed.take_batch(
+            most, several_of_a_key=self._call.keeps_order, now=monotonic()
+        )
         if not messages:
             return messages
         slots = [*(free.pop() for _ in messages[1:]), runner.slot]

@@ -14,6 +14,8 @@ log = logging.getLogger("relay")
 
 EMPTY_FOR = 0.05
 """How long a worker that has messages to start trusts that the outbox is still empty."""
+REPORTED_FROM = 7
+"""Failures in a row, which take over a second. A brief lock on the outbox is no problem."""
 
 
 class Intake:
@@ -34,8 +36,7 @@ class Intake:
             self.may_have_work,
             self.was_busy,
             was_just_empty=now < self._empty_until,
-            is_failing=self._failures > 0,
-            may_be_tried=not self._failures or now >= self.retry_at,
+            is_backing_off=now < self.retry_at < math.inf,
         )
 
     def begin(self) -> None:
@@ -50,19 +51,20 @@ class Intake:
         self.may_have_work |= more
         self._empty_until = 0.0 if more else now + EMPTY_FOR
         if self._failures and taken is None:  # another worker's intake proves nothing
-            self.retry_at = now + EMPTY_FOR
+            self.may_have_work, self.retry_at = True, now + EMPTY_FOR
         elif self._failures:
-            if self._failures > 1:
+            if self._failures >= REPORTED_FROM:
                 log.info("New messages are taken in again", extra={"event": "intake.recovered"})
             self._failures, self.retry_at = 0, math.inf
             self._problems.clear("intake")
 
     def failed(self, error: Refused) -> None:
         self._failures += 1
-        self.retry_at = monotonic() + backoff(self._failures, 0.02, 2.0, random.random())
-        if self._failures == 1:  # it shared its call with a claim, which may have been the cause
+        self.may_have_work = True
+        self.retry_at = monotonic() + backoff(self._failures, 0.02, 1.0, random.random())
+        if self._failures < REPORTED_FROM:
             return
         cause = f"New messages cannot be taken in from the outbox: {error}"
         self._problems.report("intake", cause, error.fix)
-        if self._failures == 2:
+        if self._failures == REPORTED_FROM:
             log.error("%s. %s", cause, error.fix, extra={"event": "intake.failed"})

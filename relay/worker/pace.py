@@ -2,8 +2,6 @@
 
 import math
 
-from relay.store.claimed_runs import BYTES_A_READ as BYTES_A_READ
-
 
 class Pace:
     """Messages finished for each second that the route was busy, with a short memory."""

@@ -45,9 +45,8 @@ class OutboxState(NamedTuple):
     was_busy: bool = False
     """The last intake was skipped, because another worker's was under way."""
     was_just_empty: bool = False
-    is_failing: bool = False
-    may_be_tried: bool = True
-    """False while a failing intake backs off."""
+    is_backing_off: bool = False
+    """The last intake failed, and it is too soon to try again."""
 
 
 class Plan(NamedTuple):
@@ -63,12 +62,9 @@ def next_claim(routes: Sequence[RouteState], outbox: OutboxState, horizon: float
     """None if there is nothing to ask for. A worker holds what it can start within `horizon` seconds."""
     holding = any(route.holding for route in routes)
     size = min(outbox.intake_size, MOST_AN_INTAKE_BESIDE_WORK if holding else MOST_AN_INTAKE)
-    if outbox.is_failing and outbox.may_be_tried:
-        return Plan([], size)  # alone, so that its error cannot take a claim with it
-
     # With nothing else to do, a worker lines up behind the intake that is under way.
     patient = outbox.was_busy and not holding and not any(route.may_have_work for route in routes)
-    intake = (outbox.may_have_work or patient) and not outbox.is_failing
+    intake = (outbox.may_have_work or patient) and not outbox.is_backing_off
     can_wait = holding and outbox.was_just_empty
     all_bytes = sum([route.bytes_held for route in routes])
     asks, is_starved = [], False

@@ -74,9 +74,9 @@ class RouteWork:
         self._window = window
         self._fails_as_a_whole = fails_as_a_whole
         self._log = FailureLog(name)
-        self._most_ahead = 0 if options.max_in_flight else MOST_AHEAD
+        self._most_ahead = MOST_AHEAD
         if options.rate_limit:
-            self._most_ahead = min(self._most_ahead, int(per_second(options.rate_limit) * RATE_AHEAD))
+            self._most_ahead = min(MOST_AHEAD, int(per_second(options.rate_limit) * RATE_AHEAD))
         self._acknowledged_seen = self._message_bytes = 0
         self._has_answered = False
         self._slowed_until = 0.0

@@ -163,7 +163,9 @@ class Runners:
         log.error("%s", reason, exc_info=fault, extra={"event": "worker.fault", "route": self.work.name})
 
     def _take_batch(self, runner: Runner, deadline: float) -> list[Message]:
-        batch = self.work.claimed.take_batch(self._width, several_of_a_key=self._call.keeps_order)
+        batch = self.work.claimed.take_batch(
+            self._width, several_of_a_key=self._call.keeps_order, now=time.monotonic()
+        )
         runner.batch, deadlines, tags = batch, self._marks.deadlines, self._marks.tags
         for slot, message in enumerate(batch, runner.slot):
             tags[slot] = message.seq

@@ -67,6 +67,9 @@ class TaskRunners(Runners):
                 now = monotonic()
                 continue
             runner.message = message = take()
+            if message.expires <= now:
+                claimed.expire(message)
+                continue
             tags[slot] = message.seq
             deadlines[slot] = now + timeout
             try:
@@ -90,6 +93,8 @@ class TaskRunners(Runners):
                     continue
                 return
             batch = self._take_batch(runner, now + self.work.options.timeout)
+            if not batch:
+                continue
             try:
                 results = await self._call.function(batch.copy())
             except BaseException as error:

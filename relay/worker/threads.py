@@ -132,6 +132,10 @@ class ThreadRunners(Runners):
                     deadlines[slot] = 0.0
                     return
                 runner.message = succeeded = message = claimed.take()
+                if message.expires <= now:
+                    claimed.expire(message)
+                    succeeded = None
+                    continue
                 tags[slot] = message.seq
                 deadlines[slot] = now + timeout
             try:

@@ -1,4 +1,4 @@
--- What a worker tells of a route as a whole.
+-- What a worker tells and asks of a route as a whole.
 
 -- name: route_news
 UPDATE {schema}.route SET
@@ -8,3 +8,6 @@ UPDATE {schema}.route SET
     paused = paused OR $4,
     slowed_until = greatest(slowed_until, now() + make_interval(secs => $5))
 WHERE id = $1;
+
+-- name: probe_lane
+SELECT {schema}.probe_lane($1, $2);

@@ -33,12 +33,14 @@ class Bench:
         self.runners = kind(self.work, Call(function, batch, keeps_order), context, *extra)
         self.runners.serve(1)
 
-    def give(self, *payloads, key=None, attempt=1, **fields):
+    def give(self, *payloads, key=None, priority=0, expired=(), **fields):
         seqs = range(self._seq + 1, self._seq + 1 + len(payloads))
         messages = [
-            Message("t", b"%d" % payload, key, seq=seq, enqueued=time.time(), attempt=attempt)
+            Message("t", b"%d" % payload, key, seq=seq, enqueued=time.time())
             for payload, seq in zip(payloads, seqs, strict=True)
         ]
+        for message in messages:
+            message.priority, message.expires = priority, 0.0 if message.payload in expired else math.inf
         self._seq = seqs[-1]
         run = ClaimedRun(-seqs[0] if key else seqs[-1], 1, messages[::-1], **fields)
         self.work.receive([run], time.monotonic())

@@ -28,7 +28,7 @@ def route_states(draw, route):
 
 
 workers = st.tuples(route_states(0), route_states(1), route_states(2))
-outboxes = st.builds(OutboxState, st.integers(64, 16384), *[st.booleans()] * 5)
+outboxes = st.builds(OutboxState, st.integers(64, 16384), *[st.booleans()] * 4)
 horizons = st.floats(0.08, 0.5)
 QUIET = OutboxState(1024, may_have_work=False)
 
@@ -50,17 +50,17 @@ def test_a_claim_is_no_more_than_can_start_soon_and_fits_in_memory(routes, outbo
 @given(workers, outboxes, horizons)
 def test_a_free_slot_is_filled_whatever_the_other_routes_and_the_outbox_do(routes, outbox, horizon):
     hungry = RouteState(0, slots=4, free_slots=1, holding=routes[0].holding)
-    plan = next_claim([hungry, *routes[1:]], outbox, horizon)
-    if outbox.is_failing and outbox.may_be_tried:
-        assert not plan.asks
-        plan = next_claim([hungry, *routes[1:]], outbox._replace(may_be_tried=False), horizon)
-        assert not plan.intake_size
-    assert plan.asks[0].route == 0
+    assert next_claim([hungry, *routes[1:]], outbox, horizon).asks[0].route == 0
+
+
+@given(workers, outboxes, horizons)
+def test_a_failing_intake_is_left_alone_while_it_backs_off(routes, outbox, horizon):
+    assert not (next_claim(routes, outbox._replace(is_backing_off=True), horizon) or Plan([])).intake_size
 
 
 @given(workers, outboxes, horizons)
 def test_new_messages_are_taken_in_even_while_every_route_is_full(routes, outbox, horizon):
-    outbox = outbox._replace(may_have_work=True, was_just_empty=False, may_be_tried=True)
+    outbox = outbox._replace(may_have_work=True, was_just_empty=False, is_backing_off=False)
     assert 0 < next_claim(routes, outbox, horizon).intake_size <= outbox.intake_size
 
 

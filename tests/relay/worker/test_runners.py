@@ -151,6 +151,40 @@ async def test_a_soft_timeout_sets_only_its_own_attempts_stopping(kind):
     assert not await run(30, None)
 
 
+@pytest.mark.parametrize("batch", [None, 10])
+@pytest.mark.parametrize("on_threads", [False, True])
+async def test_a_claimed_message_that_has_expired_does_not_start(bench, on_threads, batch):
+    started = []
+
+    def plain(given):
+        started.extend(message.payload for message in (given if batch else [given]))
+
+    async def awaiting(given):
+        plain(given)
+
+    kind = (plain, ThreadRunners, ThreadPool(1)) if on_threads else (awaiting,)
+    route = bench(*kind, batch=batch, keeps_order=True)
+    route.give(1, 2, 3, expired=[1, 3])
+    route.give(4, 5, 6, key="k", expired=[5])
+    ended = sorted((outcome.seq, outcome.ended) for outcome in await route.outcomes())
+    assert (sorted(started), ended) == ([2, 4], [(1, "expired"), (3, "expired"), (5, "expired")])
+    assert [run[3:] for run in route.settlement.runs if run[1] < 0] == [(4, 1, 0)]
+
+
+async def test_a_higher_priority_goes_ahead_of_what_the_worker_already_holds(bench):
+    started = []
+
+    async def handler(message):
+        started.append(message.payload)
+
+    route = bench(handler, concurrency=1)
+    route.give(1, 2, priority=-1)
+    route.give(3, 4)
+    route.give(5, priority=9)
+    await route.outcomes()
+    assert started == [5, 3, 4, 1, 2]
+
+
 async def test_a_limited_run_has_no_more_in_flight_than_its_width(bench):
     seen, go = [], asyncio.Event()
 
