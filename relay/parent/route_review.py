@@ -30,6 +30,7 @@ class RouteReview:
         self._stopping = stopping
         self._digests: list[str] = []
         evictions.on_evicted.append(self._hurry)
+        stopping.on_set(self._hurry)
 
     async def reconnected(self) -> None:
         pass

@@ -18,6 +18,7 @@ from relay.store import conninfo
 if TYPE_CHECKING:
     from pool import Stopping
 
+LOCK_NOT_AVAILABLE = "55P03"
 DEFAULTS = {
     "application_name": "relay",
     "connect_timeout": 10,
@@ -94,7 +95,7 @@ class Refused(Unavailable):
     @property
     def is_passing(self) -> bool:
         """A lock that was not granted in time, a deadlock or a cancelled statement."""
-        return self.sqlstate in ("55P03", "40P01", "40001", "57014")
+        return self.sqlstate in (LOCK_NOT_AVAILABLE, "40P01", "40001", "57014")
 
     @property
     def fix(self) -> str:

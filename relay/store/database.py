@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Callable, Sequence
+from time import monotonic
 from typing import Any
 
 import orjson
@@ -13,12 +14,14 @@ from psycopg.types.string import ByteaBinaryLoader
 
 import pool
 from relay.errors import RelayError
-from relay.store.connection import Refused, Unavailable, one_line, parameters, place_and_login
+from relay.store.connection import LOCK_NOT_AVAILABLE, Refused, Unavailable, one_line, parameters, place_and_login
 from relay.store.sql_files import statement
 
 Row = tuple[Any, ...]
 
 BRIEF_LOCK_WAIT = 0.05
+LONGEST_LOCK_WAIT = 0.7
+"""Under `deadlock_timeout`, so that in a deadlock the relay gives way, and not the application."""
 CANCEL_WITHIN = 1.0
 _NEEDS_NEW_CONNECTION = ("08", "25", "28", "3D", "57P", "58", "XX")
 """SQLSTATEs. After a failover, for one, the old server says that it is read-only."""
@@ -35,7 +38,7 @@ class Database:
         self.on_notify: Callable[[], object] = lambda: None
         self.may_ask_for_notify = False
         self.lock_wait: float | None = None
-        """How long a statement, other than a CALL, may wait for each lock before it is refused."""
+        """How long a statement, other than a CALL, may wait for a lock. None means until the deadline."""
         self._url = url
         self._place = _place(place_and_login(url))
         self._backend: tuple[object, object] = None, None
@@ -44,6 +47,7 @@ class Database:
         self._conn: psycopg.AsyncConnection | None = None
         self._socket = -1
         self._read_committed = True
+        self._session_lock_wait: float | None = None
         self._results: list[pq.abc.PGresult] = []
         self._reply: asyncio.Future[list[pq.abc.PGresult]] | None = None
 
@@ -75,6 +79,7 @@ class Database:
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(self._socket, self._read)
         conn.pgconn.enter_pipeline_mode()
+        self._session_lock_wait = None
         try:
             pid, self._read_committed, two_phase = await self.one("describe_session")
             is_direct = pid == conn.pgconn.backend_pid
@@ -91,6 +96,8 @@ class Database:
         with contextlib.suppress(Refused):  # the last one was another role's
             await self.all("end_backend", *self._backend)
         self._backend = await self.one("describe_backend")
+        await self.one("limit_lock_waits", round(LONGEST_LOCK_WAIT * 1000))
+        self._session_lock_wait = LONGEST_LOCK_WAIT
         with contextlib.suppress(Refused):  # a server on Windows cannot
             await self.one("watch_client")
 
@@ -118,10 +125,22 @@ class Database:
         return await self._run(statement(name, self.schema), arguments, BRIEF_LOCK_WAIT)
 
     async def execute(self, sql: str, *arguments: object) -> list[Row]:
-        return await self._run(sql, arguments, self.lock_wait)
+        if self.lock_wait or sql.startswith("CALL"):  # a procedure may have committed part of its work
+            return await self._run(sql, arguments, self.lock_wait)
+        give_up_at = monotonic() + self._timeout
+        while True:
+            began = monotonic()
+            try:
+                return await self._run(sql, arguments, LONGEST_LOCK_WAIT)
+            except Refused as error:
+                waited = error.sqlstate == LOCK_NOT_AVAILABLE and monotonic() - began >= LONGEST_LOCK_WAIT
+                if not waited or monotonic() >= give_up_at:
+                    raise
 
     async def _run(self, sql: str, arguments: Sequence[object], lock_wait: float | None) -> list[Row]:
         before: list[bytes] = []
+        if lock_wait == self._session_lock_wait:
+            lock_wait = None
         # The functions need each of their statements to see the latest commits. Procedures see to that.
         if (lock_wait or not self._read_committed) and not sql.startswith("CALL"):
             before.append(b"BEGIN ISOLATION LEVEL READ COMMITTED")

@@ -18,7 +18,8 @@ class Outage:
 
     async def wait(self, error: Unavailable) -> None:
         self._failures += 1
-        if str(error) not in self._logged and len(self._logged) < 10:
+        is_brief = isinstance(error, Refused) and error.is_passing and self._failures < 5
+        if not is_brief and str(error) not in self._logged and len(self._logged) < 10:
             self._logged.add(str(error))
             if isinstance(error, Refused):
                 text = "The database refused a statement: %s. %s"
@@ -28,9 +29,9 @@ class Outage:
         await asyncio.sleep(pause_after(self._failures, 0.02, 1.0))
 
     def end(self) -> None:
-        if self._failures:
+        self._failures = 0
+        if self._logged:
             log.info("The database answers again", extra={"event": "database.back"})
-            self._failures = 0
             self._logged.clear()
 
 

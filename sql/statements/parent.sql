@@ -6,8 +6,11 @@ SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE pid = $1::integer A
 -- name: describe_backend
 SELECT pid, backend_start FROM pg_stat_get_activity(pg_backend_pid());
 
+-- name: limit_lock_waits
+-- This and the next are for a direct connection only. Behind a pooler they would reach other clients.
+SELECT set_config('lock_timeout', $1, false);
+
 -- name: watch_client
--- Only on a direct connection: behind a pooler these would reach other clients.
 SELECT set_config('client_connection_check_interval', '500ms', false), set_config('tcp_keepalives_idle', '10', false),
     set_config('tcp_keepalives_interval', '5', false), set_config('tcp_keepalives_count', '3', false);
 

@@ -1,5 +1,6 @@
 """Addresses, credentials, and never more connections than the budget."""
 
+import asyncio
 import secrets
 import signal
 from contextlib import ExitStack, closing
@@ -80,6 +81,18 @@ async def test_statements_that_time_out_behind_a_lock_leave_no_backend_waiting(
             database._timeout = 30
         await database.connect()
         wait_until(lambda: not db.execute(WAITING).rowcount)
+
+
+async def test_in_a_deadlock_the_relay_gives_way_and_then_finishes(database_url, db):
+    db.execute(f"ALTER DATABASE {db.info.dbname} SET deadlock_timeout = '1min'")
+    with closing(Database(database_url, "relay", 30)) as database, psycopg.connect(database_url) as app:
+        await database.connect()
+        app.execute("SELECT pg_advisory_xact_lock(2)")
+        ours = asyncio.create_task(database.execute("SELECT pg_advisory_xact_lock(1), pg_advisory_xact_lock(2)"))
+        await asyncio.to_thread(wait_until, lambda: db.execute(WAITING).rowcount)
+        await asyncio.to_thread(app.execute, "SELECT pg_advisory_xact_lock(1)")
+        app.commit()
+        assert len(await ours) == 1
 
 
 @pytest.fixture
