@@ -26,7 +26,7 @@ def main(slack, keep, **options):
     folder = keep.resolve() if keep else Path(tempfile.mkdtemp(prefix="relay-faults-"))
     folder.mkdir(parents=True, exist_ok=True)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the hosts are ended too
-    run(folder, progress=lambda text: click.echo(text, err=True), **options)
+    run(folder, slack=slack, progress=lambda text: click.echo(text, err=True), **options)
     checker = Checker(folder, slack)
     click.echo(report(checker))
     if keep or not checker.passed:

@@ -15,6 +15,7 @@ import relay
 FOLDER = Path(os.environ["FAULTS_FOLDER"])
 HOST = os.environ["FAULTS_HOST"]
 JOB_SECONDS = 0.4
+IS_NEW_RELEASE = (FOLDER / f"{HOST}.release").read_text() == "new"
 
 app = relay.App()
 
@@ -30,8 +31,8 @@ def note(name, message):
     os.write(appending(name), f"{' '.join(map(str, fields))} {time.monotonic():.4f}\n".encode())
 
 
-def note_event(event, text):
-    record = {"event": event, "host": HOST, "pid": os.getpid(), "at": time.monotonic(), "text": text}
+def note_event(event, text, **more):
+    record = {"event": event, "host": HOST, "pid": os.getpid(), "at": time.monotonic(), "text": text} | more
     os.write(appending("events"), json.dumps(record).encode() + b"\n")
 
 
@@ -41,6 +42,8 @@ class Events(logging.Handler):
     def emit(self, record):
         if getattr(record, "event", "").startswith(("worker.", "host.")):
             note_event(record.event, record.getMessage()[:300])
+        elif getattr(record, "event", "") == "relay.started":
+            note_event(record.event, record.getMessage()[:300], budget=record.connections)
 
 
 for logger in ("pool", "relay"):
@@ -72,6 +75,21 @@ async def job(message):
     note("started", message)
     await asyncio.sleep(JOB_SECONDS)
     note("arrived.job", message)
+
+
+@app.handler("refund", timeout=10, backoff=0.05, backoff_max=1, max_attempts=1000)
+async def once(message, transaction: relay.AsyncTransaction):
+    await transaction.execute("INSERT INTO effect VALUES (%s)", [message.id_text])
+
+
+async def deployed(message):
+    note("arrived.deployed", message)
+
+
+if IS_NEW_RELEASE:
+    app.handler("order.paid", "refund", name="renamed", formerly="deployed")(deployed)
+else:
+    app.handler("order.paid")(deployed)
 
 
 @app.handler("poison")

@@ -1,10 +1,12 @@
 """Judges the folder that a fault run leaves. It imports nothing of the relay's, and opens no database.
 
-    run.json         the settings, the transactions that PostgreSQL kept, and the dead letters
+    run.json         the settings, the transactions that PostgreSQL kept, dead letters and exactly-once effects
     produced         each transaction that a producer tried, with its messages
     arrived.ROUTE    each message that a destination accepted, in order
     started          each start of a slow job
     faults, events   what was done to the system, and what its hosts logged
+    connections      how many each host had, a few times a second
+    harm             what the application suffered, such as a deadlock
 
 All times are on the machine's monotonic clock.
 """
@@ -18,12 +20,13 @@ from itertools import pairwise
 from typing import NamedTuple
 
 PROMISES = ["No loss", "No silent drop", "Order per key", "Isolation"]
-PROMISES += ["Few duplicates", "Drain", "Recovery", "Exact bytes"]
+PROMISES += ["Few duplicates", "Drain", "Recovery", "Exact bytes", "Never silently stopped", "A good guest"]
+REPORTED_WITHIN = 30
 RECORDED_WITHIN = 0.1
 RECONNECTED_WITHIN = 1.25
 EXITS_WITHIN = 3.0
 """After `shutdown_timeout`."""
-CAUSE_NO_REPEAT = {"sigterm_storm", "rolling_deploy", "step_clock", "poison_message"}
+CAUSE_NO_REPEAT = {"sigterm_storm", "rolling_deploy", "step_clock", "poison_message", "deploy_and_roll_back"}
 
 
 class Sent(NamedTuple):
@@ -66,8 +69,11 @@ class Checker:
             if event["event"] == "poisoned"
         ]
         self._sent = self._read_produced()
-        for route in self.run["routes"]:
+        for route in self.run["routes"].keys() - {"once"}:
             self._judge_route(route)
+        self._judge_effects()
+        self._judge_reports()
+        self._judge_guest()
         self._judge_unrouted()
         self._judge_endings()
         self._judge_deaths()
@@ -113,10 +119,11 @@ class Checker:
     def _judge_route(self, route):
         topics = {sent.topic for sent in self._sent.values()}
         topics = {topic for topic in topics if any(fnmatchcase(topic, p) for p in self.run["routes"][route])}
+        may_come = topics | {"refund"} if route == "deployed" else topics
         first, latest = {}, {}
         for arrival in self._arrivals(f"arrived.{route}"):
             sent, name = self._sent.get(arrival.id), f"{route}: {arrival.id}"
-            if sent is None or sent.topic not in topics:
+            if sent is None or sent.topic not in may_come:
                 self._break(
                     "No loss", "uncommitted", f"{name} arrived, and was never committed for this route"
                 )
@@ -135,7 +142,8 @@ class Checker:
         dead = {id for its_route, id in self.run["dead"] if its_route == route}
         self.counts["dead"] += len(dead)
         for id, sent in self._sent.items():
-            if sent.topic in topics and id not in first and id not in dead:
+            is_owed = sent.topic in topics or (sent.topic in may_come and self._is_during_a_deploy(sent))
+            if is_owed and id not in first and id not in dead:
                 promise = "No silent drop" if route == "late" else "No loss"
                 self._break(promise, "lost", f"{route}: {id} was committed, and never arrived")
         for id in dead if route != "poison" else ():
@@ -143,6 +151,45 @@ class Checker:
         self._judge_order(route, first)
         if route == "coroutine":
             self._time_flow(first)
+
+    def _is_during_a_deploy(self, sent):
+        deploys = [fault for fault in self.faults if "deployed" in fault]
+        return not sent.delay and any(
+            deploy["deployed"] < sent.began and sent.committed_by < deploy["rolled_back"]
+            for deploy in deploys
+        )
+
+    def _judge_effects(self):
+        effects = Counter(self.run["effects"])
+        owed = {id for id, sent in self._sent.items() if sent.topic in self.run["routes"]["once"]}
+        for id in owed | effects.keys():
+            if effects[id] != (id in owed):
+                promise, count = (
+                    ("Few duplicates", "repeated effects") if effects[id] > 1 else ("No loss", "lost")
+                )
+                self._break(promise, count, f"once: {id} took effect {effects[id]} times")
+
+    def _judge_reports(self):
+        for fault in self.faults:
+            for asker, seconds in fault.get("reported", {}).items():
+                if seconds is None:
+                    self._break("Never silently stopped", "silent", f"{asker} did not report {fault['kind']}")
+                else:
+                    self._time(f"{asker} gives the cause", seconds, "Never silently stopped", REPORTED_WITHIN)
+
+    def _judge_guest(self):
+        """Around a fault of its own a host may run twice, or its proxy may keep a dead link's backend."""
+        for harm in map(json.loads, self._lines("harm")):
+            self._break("A good guest", "harm", harm["text"])
+        budgets = {event["host"]: event["budget"] for event in self._events if "budget" in event}
+        for sample in map(json.loads, self._lines("connections")):
+            near = {f["scope"] for f in self.faults if f["began"] - 1 <= sample["at"] <= f["ended"] + 1}
+            for host, count in sample["counts"].items():
+                if not near & {host, "every host"}:
+                    self.counts["connection counts"] += 1
+                    if count > budgets[host]:
+                        text = f"{host} had {count} connections, and its budget is {budgets[host]}"
+                        self._break("A good guest", "over budget", text)
 
     def _judge_order(self, route, first):
         newest, last_place = {}, {}

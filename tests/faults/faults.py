@@ -118,7 +118,7 @@ def rolling_deploy(world, chance, record):
 
 @fault("every host", 4)
 def poison_message(world, chance, record):
-    its_id = world.producers.poison()
+    its_id = world.producers.send("poison")
     with suppress(AssertionError):  # the checker will say so
         wait_until(lambda: time.sleep(0.3) or world.holds(IS_DEAD, its_id), 60)
 
@@ -215,9 +215,7 @@ def exhaust_connections(world, chance, record):
         links = [host.link for host in world.hosts]
         for link in links:  # or they would win their own places back
             link.delay = 0.5
-        admin.execute(
-            "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE application_name = 'relay'"
-        )
+        admin.execute("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = 'hosts'")
         time.sleep(0.1)
         take_the_rest()
         for link in links:

@@ -16,7 +16,6 @@ PAUSE = 0.1
 TOPICS = {"order.placed": 45, "order.paid": 35, "refund": 19, "unrouted": 1}
 ODD_JSON = ["1e400", "0.10", '"\\u0000 \\ud800 é😀"', '{"a":1,\n "a" : 2}', "123456789012345678901234567890"]
 
-SCHEMA = "CREATE TABLE business (transaction integer PRIMARY KEY)"
 INSERT = """
 INSERT INTO relay.outbox (id, topic, key, payload, payload_bytes, deliver_at)
 SELECT id, topic, key, text::json, decode(hex, 'hex'),
@@ -28,7 +27,8 @@ FROM json_to_recordset(%s::json) AS (id uuid, topic text, key text, text text, h
 class Producers:
     """`seconds_left()` sets their pace, so that messages flow for as long as faults do."""
 
-    def __init__(self, url, path, seed, messages, seconds_left):
+    def __init__(self, url, path, seed, messages, seconds_left, note_harm):
+        self._note_harm = note_harm
         self.left = messages
         self._url = url
         self._seed = seed
@@ -50,10 +50,10 @@ class Producers:
             thread.join()
         self._record.close()
 
-    def poison(self):
-        """Commits a message that kills its worker, and returns its id."""
-        while True:
-            message = self._message(random.Random(0), "poison", keyed=False)
+    def send(self, topic):
+        """Commits one message, and returns its id."""
+        while not self._ending.is_set():
+            message = self._message(random.Random(0), topic, keyed=False)
             try:
                 with self._connect() as conn:
                     self._transact(conn, [message], linger=0, roll_back=False)
@@ -72,6 +72,8 @@ class Producers:
                     while self.left > 0 and not self._ending.wait(chance.uniform(0, 2 * PAUSE)):
                         linger = chance.uniform(0.1, 1.5) if chance.random() < 0.03 else 0
                         self._transact(conn, self._batch(chance), linger, roll_back=chance.random() < 0.05)
+            except psycopg.errors.DeadlockDetected:
+                self._note_harm("a producer was ended by a deadlock")
             except psycopg.Error:
                 continue
 

@@ -14,6 +14,7 @@ def report(checker):
         f"Deliveries: {counts['deliveries']:,}; lost {counts['lost']:,}; "
         f"out of order {counts['out of order']:,}; dead letters {counts['dead']:,}",
         f"Repeats: {counts['repeats']:,} (by the nearest fault: {_listed(checker.repeats) or 'none'})",
+        *(f"Left out: {kind}, since {reason}" for kind, reason in run["left_out"].items()),
         "",
         f"{'Seconds until':<58}{'count':>9}{'median':>8}{'p99':>8}{'most':>8}",
     ]

@@ -7,7 +7,7 @@ from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from contextlib import suppress
 from typing import NamedTuple
 
-from tests.faults import producers
+from tests.faults import ordinary_day, producers  # noqa: F401 - it adds its kinds of fault
 from tests.faults.faults import KINDS
 from tests.faults.world import HEARTBEAT_TIMEOUT, ROUTES, SHUTDOWN_TIMEOUT, WORKERS, World, watch_end
 from tests.support.waiting import wait_until
@@ -33,11 +33,12 @@ class Step(NamedTuple):
     seed: int
 
 
-def plan(seed, faults, hosts):
+def plan(seed, faults, hosts, left_out=()):
     """Every kind once, if there is room, and the rest by weight."""
+    weights = {name: kind.weight for name, kind in KINDS.items() if name not in left_out}
     chance = random.Random(seed)
-    kinds = chance.sample(list(KINDS), min(faults, len(KINDS)))
-    kinds += chance.choices(list(KINDS), [kind.weight for kind in KINDS.values()], k=faults - len(kinds))
+    kinds = chance.sample(list(weights), min(faults, len(weights)))
+    kinds += chance.choices(list(weights), list(weights.values()), k=faults - len(kinds))
     chance.shuffle(kinds)
     steps = []
     for start in range(0, faults, ROUND):
@@ -48,23 +49,24 @@ def plan(seed, faults, hosts):
     return steps
 
 
-def run(folder, *, seed, messages, faults, hosts, duration, progress=lambda text: None):
-    steps = plan(seed, faults, hosts)
-    with World(folder) as world:
+def run(folder, *, seed, messages, faults, hosts, duration, slack, progress=lambda text: None):
+    with World(folder, slack) as world:
+        left_out = {} if world.has_clocks else {"step_clock": "faketime is not installed"}
+        steps, under_way = plan(seed, faults, hosts, left_out), set()
         world.start(hosts)
         with world.admin() as admin:
-            admin.execute(producers.SCHEMA)
             [version] = admin.execute("SHOW server_version").fetchone()
         began, gap = time.monotonic(), duration / max(faults, 1)
 
         def seconds_left():
-            return max(began + duration - time.monotonic(), len(steps) * gap)
+            return max(began + duration - time.monotonic(), len(steps) * gap + len(under_way))
 
-        url = world.producers_link.url
-        world.producers = producers.Producers(url, folder / "produced", seed, messages, seconds_left)
+        url = world.url_for("shop", world.producers_link)
+        world.producers = producers.Producers(
+            url, folder / "produced", seed, messages, seconds_left, world.note_harm
+        )
         world.callback(world.producers.close)
         with ThreadPoolExecutor(MOST_AT_ONCE) as threads:
-            under_way = set()
             while steps:
                 # The last fifth is left for making up the time that the lone faults take.
                 time.sleep(max(began + 0.8 * (faults - len(steps)) * gap - time.monotonic(), 0))
@@ -82,7 +84,7 @@ def run(folder, *, seed, messages, faults, hosts, duration, progress=lambda text
             while under_way:
                 under_way = _reap(under_way)
         wait_until(world.producers.is_done, duration + 120)
-        facts = {"seed": seed, "hosts": hosts, "postgres": version, "routes": ROUTES}
+        facts = {"seed": seed, "hosts": hosts, "postgres": version, "routes": ROUTES, "left_out": left_out}
         facts |= {"heartbeat_timeout": HEARTBEAT_TIMEOUT, "shutdown_timeout": SHUTDOWN_TIMEOUT}
         facts |= _finish(world, patience=60 + duration / 4) | {"seconds": time.monotonic() - began}
         (folder / "run.json").write_text(json.dumps(facts))
@@ -98,12 +100,8 @@ def _reap(under_way):
 def _inject(world, step):
     kind, host = KINDS[step.kind], world.hosts[step.host]
     scope, target = (host.name, host) if kind.scope == "host" else (kind.scope, world)
-    with world.lock(scope):
-        record = {"kind": step.kind, "scope": scope, "alone": step.alone, "began": time.monotonic()}
+    with world.fault(step.kind, scope, step.alone) as record:
         kind.inject(target, random.Random(step.seed), record)
-        record["ended"] = time.monotonic()
-    with (world.folder / "faults").open("a") as faults:
-        faults.write(json.dumps(record) + "\n")
 
 
 def _inject_alone(world, step):
@@ -126,9 +124,11 @@ def _finish(world, patience):
     endings = [watch_end(host.running, "drained", host.running.process.terminate) for host in world.hosts]
     finished = world.holds(IS_DONE)
     if finished:
+        world.set_release("command", "old")
         world.cli("run", "--until-empty", FAULTS_LATE_ROUTE="1")
     with world.admin() as admin:
         committed = [number for (number,) in admin.execute("SELECT transaction FROM business")]
+        effects = [id for (id,) in admin.execute("SELECT id::text FROM effect")]
         dead = admin.execute(
             "SELECT name, d.id::text FROM relay.dead_letter d JOIN relay.route r ON r.id = d.route"
         ).fetchall()
@@ -138,4 +138,5 @@ def _finish(world, patience):
         "endings": endings,
         "committed": committed,
         "dead": dead,
+        "effects": effects,
     }

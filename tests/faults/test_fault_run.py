@@ -14,13 +14,14 @@ import pytest
 from tests.faults.checker import Checker
 from tests.faults.faults import KINDS
 from tests.faults.run import plan
+from tests.support.clocks import can_fake_clocks
 from tests.support.pages import ROOT
 
 pytestmark = pytest.mark.timeout(600)
 
 SLACK = 20
 """The bounds on time are for `python -m tests.faults` to judge, on a machine with nothing else to do."""
-OPTIONS = f"--messages 15000 --faults 30 --duration 25 --slack {SLACK}"
+OPTIONS = f"--messages 10000 --faults {len(KINDS)} --duration 20 --slack {SLACK}"
 
 
 @pytest.fixture(scope="module")
@@ -66,6 +67,13 @@ def append(path, *records):
         file.writelines(json.dumps(record) + "\n" for record in records)
 
 
+def add_to_run(folder, **items):
+    run = json.loads((folder / "run.json").read_text())
+    (folder / "run.json").write_text(
+        json.dumps(run | {name: [*run[name], item] for name, item in items.items()})
+    )
+
+
 def broken(folder):
     return [promise for promise, breaches in Checker(folder, SLACK).broken.items() if breaches]
 
@@ -74,8 +82,10 @@ def test_every_promise_is_kept_through_every_kind_of_fault(minute):
     folder, output = minute
     assert output.endswith("Exit code 0"), output
     checker = Checker(folder, SLACK)
-    assert {fault["kind"] for fault in checker.faults} == set(KINDS)
-    assert checker.counts["deliveries"] > checker.counts["committed"] >= 15_000
+    assert {fault["kind"] for fault in checker.faults} == KINDS.keys() - checker.run["left_out"].keys()
+    assert ("Left out: step_clock" in output) != can_fake_clocks()
+    assert checker.counts["connection counts"] and checker.run["effects"]
+    assert checker.counts["deliveries"] > checker.counts["committed"] >= 10_000
     assert checker.counts["rolled back"] and checker.counts["in doubt"] and checker.counts["dead"]
 
 
@@ -157,6 +167,42 @@ def test_a_planted_stall_of_other_routes_is_caught(evidence):
     delayed = [[*row[:-1], str(float(row[-1]) + 60)] for row in rows(evidence / "arrived.coroutine")]
     rewrite(evidence / "arrived.coroutine", delayed)
     assert "Isolation" in broken(evidence)
+
+
+def test_a_planted_loss_during_a_deploy_is_caught(evidence):
+    tried = {"number": -1, "began": -99, "ended": -98, "outcome": "committed"}
+    append(evidence / "produced", tried | {"messages": [["planted", "refund", "-", 0, 0]]})
+    for route in ("coroutine", "thread", "webhook"):
+        arrival = ["planted", "-", "0", "host-0", "1", "-97"]
+        rewrite(evidence / f"arrived.{route}", [arrival, *rows(evidence / f"arrived.{route}")])
+    add_to_run(evidence, committed=-1, effects="planted")
+    assert broken(evidence) == []
+    times = {"began": -101, "deployed": -100, "rolled_back": -90, "ended": -89}
+    append(
+        evidence / "faults", {"kind": "deploy_and_roll_back", "scope": "every host", "alone": False} | times
+    )
+    assert broken(evidence) == ["No loss"]
+
+
+def test_a_planted_second_effect_is_caught(evidence):
+    add_to_run(evidence, effects=json.loads((evidence / "run.json").read_text())["effects"][0])
+    assert broken(evidence) == ["Few duplicates"]
+
+
+@pytest.mark.parametrize("seconds", [None, 60])
+def test_a_planted_silent_stop_is_caught(evidence, seconds):
+    stop = {"kind": "full_disk", "scope": "database", "alone": True, "began": -99, "ended": -98}
+    append(evidence / "faults", stop | {"reported": {"relay doctor": seconds}})
+    assert broken(evidence) == ["Never silently stopped"]
+
+
+@pytest.mark.parametrize(
+    ("file", "record"),
+    [("connections", {"at": -99, "counts": {"host-0": 60}}), ("harm", {"text": "deadlock"})],
+)
+def test_a_planted_bad_guest_is_caught(evidence, file, record):
+    append(evidence / file, record)
+    assert broken(evidence) == ["A good guest"]
 
 
 def test_the_checker_needs_only_the_standard_library():

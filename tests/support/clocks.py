@@ -2,7 +2,22 @@
 
 from pathlib import Path
 
-from tests.support.brokers import missing
+import pytest
+
+from tests.support.validators import go_without, validator
+
+
+def find_library():
+    validator("faketime")
+    found = sorted(Path("/usr/lib").glob("*/faketime/libfaketimeMT.so.1"))
+    return found[0] if found else go_without("libfaketime is not installed")
+
+
+def can_fake_clocks():
+    try:
+        return bool(find_library())
+    except (pytest.skip.Exception, pytest.fail.Exception):
+        return False
 
 
 class FakeClock:
@@ -12,11 +27,10 @@ class FakeClock:
     """
 
     def __init__(self, path, offset=0):
-        libraries = sorted(Path("/usr/lib").glob("*/faketime/libfaketimeMT.so.1"))
         self._path = path
         self.set(offset)
         self.environment = {
-            "LD_PRELOAD": str(libraries[0] if libraries else missing("libfaketime is not installed")),
+            "LD_PRELOAD": str(find_library()),
             "FAKETIME_TIMESTAMP_FILE": str(path),
             "FAKETIME_CACHE_DURATION": "1",
             "FAKETIME_DONT_FAKE_MONOTONIC": "1",
