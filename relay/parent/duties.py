@@ -36,7 +36,7 @@ class GuardedDuty:
         self._database = database
         self._problems = problems
         self._lock_wait = lock_wait
-        self._name = re.sub(r"\B([A-Z])", r"_\1", type(duty).__name__).lower()
+        self._name = getattr(duty, "name", None) or re.sub(r"\B([A-Z])", r"_\1", type(duty).__name__).lower()
         self._subject = f"duty {self._name}"
         self._on_new_connection = False
         self._failures = 0

@@ -52,7 +52,9 @@ class Evictions:
         marks = [] if ended.cause == "stopped" else ended.marks
         routes, seqs = [route for route, _ in marks], [seq for _, seq in marks]
         cause = "ran past its timeout, and its worker was killed" if ended.cause == "stuck" else None
-        await self._evict(ended.id, None, routes, seqs, cause or f"killed its worker ({ended.detail})")
+        timed_out_on = routes[0] if cause and len(marks) == 1 and ended.overdue else None
+        cause = cause or f"killed its worker ({ended.detail})"
+        await self._evict(ended.id, None, routes, seqs, cause, timed_out_on)
 
     async def _evict(
         self,
@@ -61,11 +63,14 @@ class Evictions:
         routes: list[int] | None,
         seqs: list[int] | None,
         cause: str,
+        timed_out_on: int | None = None,
     ) -> bool:
-        evicted, dead_letter = await self._database.one("evict", worker, last_beat, routes, seqs, cause)
+        """`timed_out_on` is the route of a lone message that overran, whose `max_attempts` then counts."""
+        arguments = worker, last_beat, routes, seqs, cause, timed_out_on
+        evicted, dead_letter = await self._database.one("evict", *arguments)
         if dead_letter:
             extra = {"event": "message.dead", "message_id": str(dead_letter)}
-            log.error("A message is now a dead letter: three times it %s", cause, extra=extra)
+            log.error("A message is now a dead letter, since it %s", cause, extra=extra)
         for other in self._workers.live():
             other.wake()
         for callback in self.on_evicted:

@@ -12,7 +12,7 @@ from relay.parent.duties import GuardedDuty
 from relay.parent.evictions import Evictions
 from relay.parent.heartbeats import Heartbeats
 from relay.parent.readiness import Readiness, SchemaCheck
-from relay.parent.retention import Retention
+from relay.parent.retention import retention_duties
 from relay.parent.route_review import RouteReview
 from relay.parent.tidying import FloorCheck, Tidying
 from relay.parent.until_empty import UntilEmpty
@@ -78,7 +78,7 @@ class Maintenance(BackgroundService):
             RouteReview(database, workers, heartbeats, evictions, self._stopping),
             backlog,
             Recorder(database, workers, counters, backlog),
-            Retention(database, options),
+            *retention_duties(database, options),
             Tidying(database),
             FloorCheck(database),
             *(duty(database) for duty in self._routing.duties),

@@ -201,6 +201,7 @@ def _definition(route: Route) -> dict[str, object]:
         "dead_holds_key": options.on_dead == "hold",
         "rate_limit": options.rate_limit and per_second(options.rate_limit),
         "max_in_flight": options.max_in_flight,
+        "max_attempts": options.max_attempts,
         "tenant_max_in_flight": options.tenant_max_in_flight,
         **({"formerly": options.formerly} if options.formerly else {}),
         "since" if isinstance(start, datetime) else "ago": start,

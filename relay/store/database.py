@@ -14,7 +14,14 @@ from psycopg.types.string import ByteaBinaryLoader
 
 import pool
 from relay.errors import RelayError
-from relay.store.connection import LOCK_NOT_AVAILABLE, Refused, Unavailable, one_line, parameters, place_and_login
+from relay.store.connection import (
+    LOCK_NOT_AVAILABLE,
+    Refused,
+    Unavailable,
+    one_line,
+    parameters,
+    place_and_login,
+)
 from relay.store.sql_files import statement
 
 Row = tuple[Any, ...]

@@ -7,25 +7,12 @@ SELECT pg_backend_pid(), current_setting('default_transaction_isolation') = 'rea
 -- name: register
 SELECT {schema}.register($1::jsonb);
 
--- name: join
-SELECT * FROM {schema}.join_relay($1, $2, $3, $4, $5, $6::jsonb, $7, $8::bigint[]);
-
--- name: exchange
-CALL {schema}.exchange(
-    $1, $2, $3, $4, $5, $6, $7::integer[], $8::integer[], $9::integer[], $10, $11, NULL, NULL, NULL, NULL);
-
--- name: settle
-SELECT {schema}.settle(
-    $1, $2, $3::integer[], $4::bigint[], $5::bigint[], $6::bigint[], $7::integer[], $8::integer[], $9::json);
-
--- name: next_suspects
-SELECT * FROM {schema}.next_suspects($1::integer[]);
-
 -- name: beat
 SELECT * FROM {schema}.beat($1::text[], $2::text[], $3);
 
 -- name: evict
-SELECT * FROM {schema}.evict($1, $2::timestamptz, $3::integer[], $4::bigint[], $5);
+SELECT * FROM {schema}.evict($1, $2::timestamptz, $3::integer[], $4::bigint[], $5,
+    (SELECT (definition ->> 'max_attempts')::integer FROM {schema}.route WHERE id = $6::integer));
 
 -- name: poll
 SELECT * FROM {schema}.poll($1::integer[]);
@@ -35,6 +22,12 @@ SELECT * FROM {schema}.unfinished($1::integer[]);
 
 -- name: prune
 SELECT {schema}.prune($1, $2, $3, $4);
+
+-- name: prune_records
+SELECT {schema}.prune_records($1, $2);
+
+-- name: sweep_unwanted
+SELECT {schema}.sweep_unwanted($1);
 
 -- name: tidy
 SELECT {schema}.tidy($1);

@@ -1,6 +1,6 @@
 """Judges the folder that a fault run leaves. It imports nothing of the relay's, and opens no database.
 
-    run.json         the settings, the transactions that PostgreSQL kept, dead letters and exactly-once effects
+    run.json         the settings, the transactions that PostgreSQL kept, dead letters and effects
     produced         each transaction that a producer tried, with its messages
     arrived.ROUTE    each message that a destination accepted, in order
     started          each start of a slow job

@@ -131,7 +131,7 @@ def watch_for_reports(world, record, cause):
 
 @fault("database", 6, timed=True)
 def full_disk(world, chance, record):
-    """A trigger raises what PostgreSQL does, when the log needs to grow. A real small disk would need root."""
+    """A trigger raises what PostgreSQL does, when the log needs to grow. A real small disk needs root."""
     with world.admin() as admin:
         admin.execute("INSERT INTO disk_is_full VALUES (true)")
         world.producers.send("order.placed")

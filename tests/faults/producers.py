@@ -60,6 +60,7 @@ class Producers:
                 return message["id"]
             except psycopg.Error:
                 time.sleep(0.1)
+        return None
 
     def _connect(self):
         return psycopg.connect(self._url, application_name="producer", client_encoding="utf8")

@@ -75,7 +75,7 @@ IS_REPAIRED = "SELECT relay.last_position() >= coalesce(max(position), 0) FROM r
 
 class World(ExitStack):
     def __init__(self, folder, slack):
-        """With `slack`, the application looks for a deadlock later, as it would seem to on a faster machine."""
+        """With `slack`, the application waits that long before it looks for a deadlock."""
         super().__init__()
         self.has_clocks = can_fake_clocks()
         self._settings = POSTGRES | {"deadlock_timeout": f"{max(slack, 1):.0f}s"}

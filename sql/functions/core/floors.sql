@@ -42,7 +42,7 @@ BEGIN
     SELECT coalesce(array_agg(virtualtransaction), '{}'), array_agg(id) FILTER (WHERE is_late),
         coalesce(bool_and(id IS NOT NULL) FILTER (WHERE is_late), true)
     INTO writers, late, all_known FROM writing;
-    IF NOT all_known OR late IS NOT NULL THEN -- it has no transaction id yet
+    IF NOT all_known THEN -- it has no transaction id yet
         RETURN;
     END IF;
 

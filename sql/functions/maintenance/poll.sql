@@ -13,16 +13,15 @@ BEGIN
     -- The outbox before the runs, or a message on its way from one to the other could be missed.
     first_ready := (SELECT position FROM ready_rows() LIMIT 1);
     SELECT least(
-        (SELECT deliver_at FROM outbox WHERE deliver_at > created_at AND deliver_at >= (SELECT delayed FROM floors())
-         ORDER BY deliver_at LIMIT 1),
-        min(moment) FILTER (WHERE coalesce(caught_up_to, unrouted_after, history_after) IS NOT NULL),
+        (SELECT deliver_at FROM due_rows('infinity') LIMIT 1),
+        min(moment) FILTER (WHERE caught_up_to IS NOT NULL),
         min((
             SELECT greatest(due, r.slowed_until, CASE WHEN r.rate_limit IS NOT NULL
                 THEN unspent_since(r) + make_interval(secs => 1 / r.rate_limit) END)
             FROM next_due(r.id, r.epoch) due
         )) FILTER (WHERE served)
     ), coalesce(bool_or(served AND (r.slowed_until > moment) IS NOT TRUE AND EXISTS (
-        SELECT FROM run WHERE route = r.id AND suspicion >= 2 AND due <= moment AND worker IS NULL
+        SELECT FROM run WHERE route = r.id AND is_suspect(suspicion) AND due <= moment AND worker IS NULL
         ORDER BY suspicion OFFSET 0)), false)
     INTO soonest, suspects
     FROM route r, LATERAL (SELECT r.id = ANY(route_ids) AND NOT paused AS served) s;
@@ -39,13 +38,16 @@ CREATE OR REPLACE FUNCTION {schema}.unfinished(
 ) LANGUAGE plpgsql {pinned} SET enable_sort = off AS $$
 BEGIN
     SELECT EXISTS (SELECT FROM ready_rows())
-        OR EXISTS (SELECT FROM outbox WHERE deliver_at > created_at AND deliver_at <= now() ORDER BY deliver_at OFFSET 0)
-        OR EXISTS (SELECT FROM route WHERE coalesce(caught_up_to, unrouted_after, history_after) IS NOT NULL),
+        OR EXISTS (SELECT FROM due_rows(now()) OFFSET 0)
+        OR EXISTS (SELECT FROM route WHERE caught_up_to IS NOT NULL),
         coalesce(array_agg(name) FILTER (WHERE unreachable_since IS NULL), '{}'),
         coalesce(array_agg(name) FILTER (WHERE unreachable_since IS NOT NULL), '{}')
     INTO intake, reachable, unreachable
     FROM route r WHERE id = ANY(route_ids) AND NOT paused
-        AND EXISTS (SELECT FROM runs_of(r.id, r.epoch) WHERE due < 'infinity' OFFSET 0);
+        AND EXISTS (
+            SELECT FROM runs_of(r.id, r.epoch) owed WHERE due < held() AND NOT EXISTS (
+                SELECT FROM tenant_limit l WHERE l.route = r.id AND l.tenant = owed.tenant AND held_until = held())
+            OFFSET 0);
 END $$;
 
 -- The lowest suspicion among the due runs that only a spare worker takes, and a route that has one.
@@ -54,7 +56,7 @@ LANGUAGE plpgsql {pinned} SET enable_sort = off AS $$
 BEGIN
     SELECT r.id, s.suspicion INTO route_id, level FROM route r, LATERAL (
         SELECT suspicion, due FROM run
-        WHERE route = r.id AND suspicion >= 2 AND due <= clock_timestamp() AND worker IS NULL
+        WHERE route = r.id AND is_suspect(suspicion) AND due <= clock_timestamp() AND worker IS NULL
         ORDER BY suspicion, due LIMIT 1
     ) s WHERE r.id = ANY(route_ids) AND NOT paused ORDER BY s.suspicion, s.due LIMIT 1;
 END $$;

@@ -10,8 +10,8 @@ BEGIN
     WITH sample AS (SELECT lane, first_seq, last_seq FROM route r, runs_of(r.id, r.epoch) LIMIT 20000),
     pins AS (SELECT * FROM sample WHERE first_seq <= upto AND last_seq > after_seq)
     DELETE FROM message m
-    WHERE seq > after_seq AND seq <= upto AND routes <> '{}' AND CASE
-        WHEN (SELECT count(*) < 20000 FROM sample) AND NOT EXISTS (SELECT FROM pins WHERE lane >= 0)
+    WHERE seq > after_seq AND seq <= upto AND NOT is_unrouted(routes) AND CASE
+        WHEN (SELECT count(*) < 20000 FROM sample) AND NOT EXISTS (SELECT FROM pins WHERE is_range(lane))
             AND (m.lane IS NULL OR m.lane NOT IN (SELECT lane FROM pins)) THEN true
         ELSE NOT EXISTS (
             SELECT FROM unnest(m.routes) signed WHERE m.seq >= CASE WHEN signed < 0
@@ -37,7 +37,7 @@ DECLARE
     more boolean := false;
 BEGIN
     IF NOT pg_try_advisory_xact_lock(lock_key('prune'))
-        OR EXISTS (SELECT FROM route WHERE coalesce(caught_up_to, history_after) IS NOT NULL) THEN
+        OR EXISTS (SELECT FROM route WHERE caught_up_to IS NOT NULL) THEN
         RETURN false;
     END IF;
     SELECT * INTO reached FROM sweep;

@@ -20,6 +20,13 @@ ALTER TABLE {schema}.route
     ADD caught_up_to bigint,
     ADD missed_after bigint; -- intake has passed the route by since this seq
 
+-- Version 1 took nothing in while a route was behind, so such a route has missed nothing. What it has been
+-- given is still in the outbox, and goes first: see `catch_up`.
+UPDATE {schema}.route SET caught_up_to = least(unrouted_after, history_after),
+    missed_after = (SELECT coalesce(max(seq), 0) FROM {schema}.message)
+WHERE unrouted_after IS NOT NULL OR history_after IS NOT NULL;
+ALTER TABLE {schema}.route DROP unrouted_after, DROP registered_by;
+
 -- A pattern takes a topic with one of these prefixes only if it spells the prefix out.
 CREATE TABLE {schema}.reserved_prefix (prefix text COLLATE "C" PRIMARY KEY);
 

@@ -121,7 +121,7 @@ def test_a_broken_table_stops_one_duty_and_a_broken_poll_makes_the_host_unready(
     project.wait_for_notes(1)
     host = project.start(health__port=0, health__address="127.0.0.1")
     project.db.execute("ALTER TABLE relay.sweep RENAME swept_seq TO gone")
-    project.wait_until(lambda: "does not exist" in host.log and "duty retention" in problems_in(project.db))
+    project.wait_until(lambda: "does not exist" in host.log and "duty prune" in problems_in(project.db))
 
     doomed.kill()
     project.write("killed")

@@ -88,7 +88,9 @@ async def test_in_a_deadlock_the_relay_gives_way_and_then_finishes(database_url,
     with closing(Database(database_url, "relay", 30)) as database, psycopg.connect(database_url) as app:
         await database.connect()
         app.execute("SELECT pg_advisory_xact_lock(2)")
-        ours = asyncio.create_task(database.execute("SELECT pg_advisory_xact_lock(1), pg_advisory_xact_lock(2)"))
+        ours = asyncio.create_task(
+            database.execute("SELECT pg_advisory_xact_lock(1), pg_advisory_xact_lock(2)")
+        )
         await asyncio.to_thread(wait_until, lambda: db.execute(WAITING).rowcount)
         await asyncio.to_thread(app.execute, "SELECT pg_advisory_xact_lock(1)")
         app.commit()
