@@ -31,6 +31,12 @@ class Scopes:
         self._loop = _running_loop()
         self._closed = False
 
+    @property
+    def loop(self) -> asyncio.AbstractEventLoop:
+        """Where async dependencies live, for a thread that has async work to hand over."""
+        self._loop = self._loop or asyncio.get_running_loop()
+        return self._loop
+
     def scope(self) -> "Scope":
         """`async with scopes.scope() as scope: await scope.get(Session)`"""
         return Scope(self, {})

@@ -19,7 +19,7 @@ class _Error:
     name: tuple[str, str]
     text: str
     attributes: dict[str, bytes]
-    frames: list[tuple[str, int, str]]
+    frames: list[tuple[str, str, int, str]]
     cause: "_Error | None"
 
 
@@ -60,7 +60,7 @@ def _pack_error(error: BaseException, depth: int) -> _Error:
         text,
         {name: each for name, value in vars(error).items() if (each := _dumps(value))},
         [
-            (f.f_code.co_filename, line or 1, f.f_code.co_name)
+            (str(f.f_globals.get("__name__")), f.f_code.co_filename, line or 1, f.f_code.co_name)
             for f, line in traceback.walk_tb(error.__traceback__)
         ],
         _pack_error(cause, depth - 1) if cause and depth else None,
@@ -71,9 +71,9 @@ def _unpack_error(packed: _Error) -> BaseException:
     error: BaseException = pickle.loads(packed.pickled) if packed.pickled else _stand_in(packed)
     error.__cause__ = _unpack_error(packed.cause) if packed.cause else None
     trace = None
-    for file, line, function in reversed(packed.frames):
+    for module, file, line, function in reversed(packed.frames):
         code = compile("here()", file, "eval").replace(co_name=function)
-        trace = TracebackType(trace, eval(code, {"here": sys._getframe}), -1, line)
+        trace = TracebackType(trace, eval(code, {"__name__": module, "here": sys._getframe}), -1, line)
     return error.with_traceback(trace)
 
 

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import click
 
-from pool.redaction import printable
+from pool import printable
 from relay.cli.common import app_argument, config_option, load_app
 
 _WIDEST_VALUE = 44  # a longer one pushes only its own origin aside

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from pool.redaction import printable
+from pool import printable
 from relay.cli.vendoring import write_wheel
 from relay.errors import RelayError
 

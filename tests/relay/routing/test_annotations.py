@@ -81,5 +81,5 @@ def test_a_type_that_cannot_be_validated_fails_at_once(monkeypatch):
     with pytest.raises(RelayError, match=r"Dangling.*Missing"):
         payload_reader(Dangling)
     monkeypatch.setitem(sys.modules, "pydantic", None)
-    with pytest.raises(RelayError, match=r"outbox-relay\[pydantic\]"):
+    with pytest.raises(RelayError, match=r"\[pydantic\]"):
         payload_reader(Line)

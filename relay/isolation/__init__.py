@@ -1,0 +1,1 @@
+"""`isolate`: a process for each attempt. `docs/isolation.md` describes it."""
