@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 from pool import Host, StartError
+from relay.hooks import after_dead
 from relay.options import DashboardOptions, RelayOptions
 from relay.parent.maintenance import Maintenance
 from relay.routing.features import Declaration, PlugIn, Setup
@@ -78,6 +79,28 @@ class App(Host):
 
         return register
 
+    def middleware(self, function: F) -> F:
+        """Declares a generator that goes round each attempt of every handler, which runs at its `yield`."""
+        return self._decorate("middleware", None)(function)
+
+    def after_dead(self, route: str, **options: object) -> Callable[[F], F]:
+        """Declares a handler for each message that dies on a route. Takes any route option."""
+        if callable(route):
+            raise StartError('Write @app.after_dead("name"), with the name of a route.')
+
+        def register(function: F) -> F:
+            name = after_dead.route_name(route, function, self.handlers)
+            self.handler(name=name, **after_dead.OPTIONS | options)(function)
+            return self._decorate("after_dead", route, route=name)(function)
+
+        return register
+
+    def transform(self, route: str) -> Callable[[F], F]:
+        """Declares a function that changes each message for a webhook or a broker, or returns None."""
+        if callable(route):
+            raise StartError('Write @app.transform("name"), with the name of a route.')
+        return self._decorate("transform", route)
+
     def around_handlers(self, enter: Around) -> None:
         """Each call of a plain handler runs inside `with enter():`, on the handler's thread."""
         self._around.append(enter)
@@ -117,5 +140,7 @@ class App(Host):
         yield "relay.sources"  # even with none, since migrate removes the trigger of the last one
         if any(module.startswith("relay.transactions.") for module in asked):
             yield "relay.transactions"
+        yield "relay.isolation"
+        yield "relay.hooks"
         yield "relay.jobs"
         yield "relay.schedules"

@@ -14,7 +14,7 @@ from psycopg.types.json import Jsonb
 
 import pool
 import relay
-from pool.health import _LONGEST_REQUEST, HealthServer
+from pool.parent.health import _LONGEST_REQUEST, HealthServer
 from relay.cli.send import _batches
 from relay.destinations.http.connection import Connection
 from relay.destinations.webhook.replies import retry_after

@@ -41,8 +41,7 @@ class Commands(click.Group):
             formatter.write_dl(COMMANDS.items())
 
     def invoke(self, ctx: click.Context) -> Any:
-        from pool.errors import StartError
-        from pool.redaction import printable, redact
+        from pool import StartError, printable, redact
         from relay.errors import InvalidMessage, RelayError
 
         try:
