@@ -36,10 +36,6 @@ class Exchanged:
     intake_error: Refused | None = None
     """Why the intake failed. The claim went ahead."""
 
-    @property
-    def holds(self) -> dict[int, list[ClaimedRun]]:
-        return self.runs
-
 
 class Claims:
     def __init__(self, database: Database, worker: str, definitions: bytes, heartbeat_timeout: float) -> None:
@@ -90,7 +86,7 @@ class Claims:
         token = self._next_token()
         columns = [list(column) for column in zip(*asks, strict=True)] or [[], [], [], []]
         self.joined = False  # until the reply shows which runs carry this token
-        self.joined, taken, more, refusal, batch = await self.database.one(
+        self.joined, taken, more, refusal, batch, shared = await self.database.one(
             "exchange",
             self.worker,
             self._session,
@@ -103,7 +99,8 @@ class Claims:
             BYTES_A_READ,
             self.commits,
         )
-        return Exchanged(taken, bool(more), _runs(token, batch) if batch else {}, _refused(*refusal or ()))
+        runs = _runs(token, batch, shared) if batch else {}
+        return Exchanged(taken, bool(more), runs, _refused(*refusal or ()))
 
     async def settle(
         self,
@@ -144,11 +141,11 @@ def _refused(sqlstate: str = "", text: str = "") -> Refused | None:
     return refused
 
 
-def _runs(token: int, batch: Sequence[Any]) -> dict[int, list[ClaimedRun]]:
+def _runs(token: int, batch: Sequence[Any], shared: Sequence[Any] | None) -> dict[int, list[ClaimedRun]]:
     """The columns are those of `read`, in sql/functions/core/exchange.sql."""
     routes, lanes, attempts, crashes, suspicions, widths, nths, *columns = batch
     now = time.monotonic()
-    messages, weight = _messages(now, *columns) if nths else ([], 200)
+    messages, weight = _messages(now, columns, shared) if nths else ([], 200)
 
     found: dict[int, list[ClaimedRun]] = {route: [] for route in set(routes)}
     start = 0
@@ -164,23 +161,25 @@ def _runs(token: int, batch: Sequence[Any]) -> dict[int, list[ClaimedRun]]:
     return found
 
 
-def _messages(now: float, *columns: Any) -> tuple[list[Message], int]:
+def _messages(now: float, columns: Sequence[Any], shared: Sequence[Any] | None) -> tuple[list[Message], int]:
     """With their mean size."""
     seqs, topics, keys, headers, payloads, binaries, ids, enqueued = columns[:8]
-    priorities, expiries, database_now, shares, *shared = columns[8:]
-    if shares:
+    rare_seqs, priorities, expiries, shares, database_now = columns[8:]
+    if shared:
         bodies = {share: (payload, binary) for share, payload, binary in zip(*shared, strict=True)}
-        for nth, share in enumerate(shares):
-            if share:
+        share_of = dict(zip(rare_seqs, shares, strict=True))
+        for nth, seq in enumerate(seqs):
+            if share := share_of.get(seq):
                 payloads[nth], binaries[nth] = bodies[share]
     is_binary = [payload is None for payload in payloads]
     if True in is_binary:
         payloads = [payload or binary for payload, binary in zip(payloads, binaries, strict=True)]
     messages = list(map(Message, topics, payloads, keys, headers, is_binary, ids, seqs, enqueued))
-    for message, priority in zip(messages, priorities or (), strict=False):
-        message.priority = priority or 0
-    for message, expiry in zip(messages, expiries or (), strict=False):
-        if expiry is not None:
-            message._expiry, message.expires = expiry, now + expiry - database_now
-    weight = 200 + (sum(map(len, payloads)) + sum(map(len, filter(None, headers)))) // len(payloads)
-    return messages, weight
+    if rare_seqs:
+        among = set(rare_seqs)
+        rare = [message for message in messages if message.seq in among]
+        for message, priority, expiry in zip(rare, priorities, expiries, strict=True):
+            message.priority = priority or 0
+            if expiry is not None:
+                message._expiry, message.expires = expiry, now + expiry - database_now
+    return messages, 200 + (sum(map(len, payloads)) + sum(map(len, filter(None, headers)))) // len(payloads)

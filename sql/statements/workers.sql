@@ -6,7 +6,7 @@ SELECT * FROM {schema}.join_relay($1, $2, $3, $4, $5, $6::jsonb, $7::bigint[]);
 -- name: exchange
 CALL {schema}.exchange(
     $1, $2, $3, $4, $5, $6, $7::integer[], $8::integer[], $9::integer[], $10::bigint[], $11, $12, $13,
-    NULL, NULL, NULL, NULL, NULL);
+    NULL, NULL, NULL, NULL, NULL, NULL);
 
 -- name: settle
 SELECT {schema}.settle(

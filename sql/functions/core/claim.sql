@@ -13,7 +13,7 @@ DECLARE
 BEGIN
     OPEN candidates FOR SELECT due_runs.*, n AS line, least(share, starts[n]) AS messages, slots[n] AS slots
     FROM unnest(tenants) WITH ORDINALITY lines(name, n), LATERAL (
-        SELECT run.ctid AS place, lane, size, first_seq, last_seq, expires_at IS NOT NULL AS may_expire, lone_range
+        SELECT run.ctid AS place, lane, size, expires_at IS NOT NULL AS may_expire, lone_range
         FROM run, lone_ahead(its.id, its.epoch, lane, first_seq)
         WHERE route = its.id AND epoch = its.epoch AND priority = level AND tenant = name COLLATE "C"
             AND NOT is_suspect(suspicion) AND due <= moment AND worker IS NULL AND lone_range IS DISTINCT FROM 0
@@ -34,7 +34,7 @@ DECLARE
     moment timestamptz := clock_timestamp();
     candidates refcursor;
 BEGIN
-    OPEN candidates FOR SELECT run.ctid AS place, lane, size, first_seq, last_seq, expires_at IS NOT NULL AS may_expire,
+    OPEN candidates FOR SELECT run.ctid AS place, lane, size, expires_at IS NOT NULL AS may_expire,
         lone_range, 1::bigint AS line, NULL::bigint AS messages, NULL::bigint AS slots
     FROM (
         (SELECT lane AS its_lane FROM run WHERE route = its.id AND is_suspect(suspicion) AND suspicion = suspected
@@ -53,7 +53,8 @@ END $$;
 -- `messages` and `slots` that took, and the line where it stopped, or NULL if it came to the end.
 CREATE OR REPLACE FUNCTION {schema}.take_runs(
     me text, new_token bigint, its {schema}.route, candidates refcursor, wanted integer, room bigint, depth integer,
-    may_deepen boolean, OUT claims {schema}.run[], OUT messages integer, OUT slots integer, OUT last_line bigint
+    may_deepen boolean, any_cancelled boolean,
+    OUT claims {schema}.run[], OUT messages integer, OUT slots integer, OUT last_line bigint
 ) LANGUAGE plpgsql AS $$
 DECLARE
     next record;
@@ -62,7 +63,6 @@ DECLARE
     its_width bigint; -- NULL where nothing limits what is in flight
     line_messages bigint; -- what the line may still give
     line_slots bigint;
-    cancelled int8range; -- covers the seqs of the route's cancelled messages
     places tid[];
     widths integer[];
     put_behind integer := 0;
@@ -79,9 +79,6 @@ BEGIN
             last_line := next.line;
             line_messages := next.messages;
             line_slots := next.slots;
-            IF cancelled IS NULL THEN
-                cancelled := cancelled_seqs(its.id);
-            END IF;
         END IF;
         its_width := least(room - slots, line_slots);
         CONTINUE WHEN line_messages <= 0 OR its_width <= 0;
@@ -94,7 +91,7 @@ BEGIN
             CONTINUE WHEN place IS NULL;
             next.may_expire := true; -- its new first message has yet to be looked at
         END IF;
-        IF next.may_expire OR cancelled && int8range(next.first_seq, next.last_seq, '[]') THEN
+        IF next.may_expire OR any_cancelled THEN
             SELECT * INTO place, next.size FROM weed_for_claim(place, amount);
             CONTINUE WHEN place IS NULL;
             may_deepen := false;
@@ -144,14 +141,16 @@ DECLARE
     room bigint;
     limits_tenants boolean;
     has_turns boolean;
+    any_cancelled boolean;
     candidates refcursor;
     got record;
     claims {schema}.run[];
 BEGIN
     SELECT its.definition ->> 'tenant_max_in_flight' IS NOT NULL
             OR (SELECT tenant FROM tenant_limit WHERE route = its.id ORDER BY tenant LIMIT 1) IS NOT NULL,
-        (SELECT due FROM ticket WHERE route = its.id AND epoch = its.epoch AND due < held() ORDER BY priority, due LIMIT 1) IS NOT NULL
-    INTO limits_tenants, has_turns;
+        (SELECT due FROM ticket WHERE route = its.id AND epoch = its.epoch AND due < held() ORDER BY priority, due LIMIT 1) IS NOT NULL,
+        (SELECT seq FROM cancellation WHERE route = its.id ORDER BY seq LIMIT 1) IS NOT NULL
+    INTO limits_tenants, has_turns, any_cancelled;
     has_turns := suspected IS NULL AND (limits_tenants OR has_turns AND only_lane IS NULL);
     IF (has_turns OR is_limited) AND NOT await_claims(its.id) THEN
         RETURN NULL;
@@ -167,12 +166,12 @@ BEGIN
     END IF;
 
     IF has_turns THEN
-        claims := take_turns(me, new_token, its, wanted, room, depth, limits_tenants);
+        claims := take_turns(me, new_token, its, wanted, room, depth, limits_tenants, any_cancelled);
     ELSE
         candidates := CASE WHEN suspected IS NULL AND only_lane IS NULL
             THEN open_lines(its, 0, '{""}', NULL, NULL, NULL, depth) ELSE open_particular(its, suspected, only_lane) END;
         got := take_runs(me, new_token, its, candidates, wanted, coalesce(room, CASE WHEN limits_tenants THEN slots END),
-            depth, suspected IS NULL);
+            depth, suspected IS NULL, any_cancelled);
         claims := got.claims;
     END IF;
     IF its.rate_limit IS NOT NULL AND claims <> '{}' THEN

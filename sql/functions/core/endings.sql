@@ -62,7 +62,7 @@ LANGUAGE plpgsql {pinned} AS $$
 DECLARE
     holds boolean;
 BEGIN
-    INSERT INTO dead_letter (route, seq, held_lane, attempts, error, fingerprint, failures, expires_at, {content})
+    INSERT INTO dead_letter (route, seq, held_lane, attempts, error, fingerprint, failures, lane, expires_at, {content})
     SELECT owed.route, owed.first_seq,
         -- A message that has a key and is in a range is a lone one.
         (SELECT owed.lane FROM route r WHERE r.id = owed.route AND dead_holds_key
@@ -70,7 +70,7 @@ BEGIN
         owed.attempts, owed.error, its_fingerprint,
         (SELECT jsonb_agg(to_jsonb(a) - '{id,route,seq,slot}'::text[] ORDER BY at) FROM attempt a
             WHERE a.id = m.id AND a.route = owed.route AND a.seq = owed.first_seq),
-        expires_at, {content}
+        m.lane, expires_at, {content}
     FROM whole_message(owed.first_seq) m RETURNING held_lane IS NOT NULL INTO holds;
     IF owed.watched THEN
         PERFORM end_watches(owed.route, ARRAY[owed.first_seq], 'dead');

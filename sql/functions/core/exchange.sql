@@ -1,38 +1,41 @@
 -- What a worker calls to get messages.
 
 -- The claimed runs and their messages, column by column. Messages past the byte budget are left unread.
--- A column that few messages use is NULL if none does, and a shared payload comes once.
+-- What few messages have is listed for those alone.
 CREATE OR REPLACE FUNCTION {schema}.read(claims {schema}.run[], byte_budget bigint) RETURNS record
 LANGUAGE plpgsql {pinned} AS $$
 DECLARE
     got record;
 BEGIN
-    SELECT runs.*, nths, seqs, topics, keys, headers, payloads, binaries, ids, enqueued,
-        CASE WHEN array_remove(priorities, NULL) <> '{}' THEN priorities END,
-        CASE WHEN array_remove(expiries, NULL) <> '{}' THEN expiries END, date_part('epoch', clock_timestamp()),
-        CASE WHEN shared_ids IS NOT NULL THEN shares::text[] END, shared.*
-    INTO got FROM (
+    SELECT runs.*, messages.*, date_part('epoch', clock_timestamp()) INTO got
+    FROM (
         SELECT array_agg(route), array_agg(lane), array_agg(attempts), array_agg(crashes), array_agg(suspicion),
             array_agg(width)
         FROM unnest(claims)
     ) runs, (
-        SELECT array_agg(nth) AS nths, array_agg(seq) AS seqs, array_agg(topic) AS topics, array_agg(key) AS keys,
-            array_agg(headers::text) AS headers, array_agg(payload) AS payloads, array_agg(payload_bytes) AS binaries,
-            array_agg(id::text) AS ids, array_agg(date_part('epoch', created_at)) AS enqueued,
-            array_agg(nullif(priority, 0)) AS priorities, array_agg(date_part('epoch', expires_at)) AS expiries,
-            array_agg(shared_payload) AS shares
+        SELECT array_agg(nth), array_agg(seq), array_agg(topic), array_agg(key), array_agg(headers::text),
+            array_agg(payload), array_agg(payload_bytes), array_agg(id::text), array_agg(date_part('epoch', created_at)),
+            array_agg(seq) FILTER (WHERE is_rare), array_agg(priority) FILTER (WHERE is_rare),
+            array_agg(date_part('epoch', expires_at)) FILTER (WHERE is_rare),
+            array_agg(shared_payload::text) FILTER (WHERE is_rare) AS shares
         FROM (
-            SELECT *, sum(weight) OVER (ROWS UNBOUNDED PRECEDING) - weight AS bytes_before FROM (
-                SELECT c.ordinality::integer AS nth, m.*, CASE WHEN shared_payload IS NULL THEN m.size
-                    ELSE (SELECT s.size FROM shared_payload s WHERE s.id = m.shared_payload) END AS weight
-                FROM unnest(claims) WITH ORDINALITY c,
-                    LATERAL (SELECT * FROM messages_of(c.route, c.lane, c.first_seq, c.last_seq) LIMIT c.claimed) m
-            ) weighed
+            SELECT c.ordinality::integer AS nth, m.*,
+                m.priority <> 0 OR m.expires_at IS NOT NULL OR shared_payload IS NOT NULL AS is_rare,
+                sum(m.size) OVER (ROWS UNBOUNDED PRECEDING) - m.size AS bytes_before
+            FROM unnest(claims) WITH ORDINALITY c,
+                LATERAL (SELECT * FROM messages_of(c.route, c.lane, c.first_seq, c.last_seq) LIMIT c.claimed) m
         ) sized WHERE bytes_before < byte_budget
-    ) messages, LATERAL (
-        SELECT array_agg(id::text) AS shared_ids, array_agg(payload) AS shared_payloads, array_agg(payload_bytes) AS shared_binaries
-        FROM shared_payload WHERE id = ANY(array_remove(shares, NULL))
-    ) shared;
+    ) messages;
+    RETURN got;
+END $$;
+
+-- Each of some shared payloads once.
+CREATE OR REPLACE FUNCTION {schema}.read_shared(shares text[]) RETURNS record LANGUAGE plpgsql {pinned} AS $$
+DECLARE
+    got record;
+BEGIN
+    SELECT array_agg(id::text), array_agg(payload), array_agg(payload_bytes) INTO got
+    FROM shared_payload WHERE id = ANY(shares::uuid[]);
     RETURN got;
 END $$;
 
@@ -44,7 +47,8 @@ END $$;
 CREATE OR REPLACE PROCEDURE {schema}.exchange(
     me text, my_session bigint, new_token bigint, intake_size integer, dedupe_seconds float8, patient boolean,
     route_ids integer[], wants integer[], slots integer[], only_lanes bigint[], suspected integer, byte_budget bigint,
-    commits boolean, OUT joined boolean, OUT taken integer, OUT more boolean, OUT refusal text[], OUT batch record
+    commits boolean, OUT joined boolean, OUT taken integer, OUT more boolean, OUT refusal text[], OUT batch record,
+    OUT shared record
 ) LANGUAGE plpgsql AS $$
 DECLARE
     intake record;
@@ -74,5 +78,8 @@ BEGIN
             COMMIT;
         END IF;
         batch := {schema}.read(claims, byte_budget);
+        IF array_remove(batch.shares, NULL) <> '{}' THEN
+            shared := {schema}.read_shared(batch.shares);
+        END IF;
     END IF;
 END $$;

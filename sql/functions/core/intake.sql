@@ -150,7 +150,7 @@ BEGIN
         SELECT count(*) AS locked, array_agg(DISTINCT topic COLLATE "C") AS topics, count(key) AS with_key,
             sum(coalesce(pg_column_size(payload), pg_column_size(payload_bytes))) AS bytes,
             bool_or(dedupe_key IS NOT NULL) AS any_dedupe, bool_or(debounce IS NOT NULL) AS any_debounce,
-            bool_or(needs_ticket(priority, tenant_in(headers))) AS any_turns,
+            bool_or(may_need_ticket(priority, headers)) AS any_turns,
             bool_or(watch IS NOT NULL OR shared_payload IS NOT NULL) AS any_links
         INTO batch FROM (SELECT * FROM outbox WHERE ctid = ANY(places) FOR UPDATE SKIP LOCKED) mine;
         EXIT WHEN batch.locked = cardinality(places);

@@ -11,26 +11,26 @@ DECLARE
 BEGIN
     IF any_keys THEN
         any_keys := EXISTS (
-            SELECT FROM outbox WHERE ctid = ANY(places) AND key IS NOT NULL GROUP BY lane_of(key)
-            HAVING min(coalesce(priority, 0)) < max(coalesce(priority, 0)) OR min(tenant_in(headers)) < max(tenant_in(headers)));
+            SELECT FROM (
+                SELECT DISTINCT lane_for(key, lane) AS lane, coalesce(priority, 0), tenant_in(headers)
+                FROM outbox WHERE ctid = ANY(places) AND key IS NOT NULL
+            ) lines GROUP BY lane HAVING count(*) > 1);
     END IF;
     IF any_keys THEN
         changes := ARRAY(
             SELECT count(*) FILTER (WHERE differs) OVER (PARTITION BY lane ORDER BY n) FROM (
-                SELECT n, lane, lane IS NOT NULL AND line <> lag(line) OVER (PARTITION BY lane ORDER BY n) AS differs
+                SELECT n, its.lane, key IS NOT NULL AND line <> lag(line) OVER (PARTITION BY its.lane ORDER BY n) AS differs
                 FROM unnest(places) WITH ORDINALITY picked(place, n) LEFT JOIN outbox ON outbox.ctid = place,
-                    LATERAL (SELECT lane_of(key) AS lane, coalesce(priority, 0) || ' ' || tenant_in(headers) AS line) its
+                    LATERAL (SELECT lane_for(key, lane) AS lane, coalesce(priority, 0) || ' ' || tenant_in(headers) AS line) its
             ) compared ORDER BY n);
     END IF;
-    SELECT array_agg(place), array_agg(part) INTO places, parts FROM (
-        SELECT place, dense_rank() OVER (ORDER BY rank, tenant, topic) AS part FROM (
-            SELECT place, tenant_in(headers) AS tenant,
-                coalesce(changes[n], 0) * 256 - coalesce(priority, 0) AS rank,
-                CASE WHEN by_topic AND key IS NULL THEN topic ELSE '' END COLLATE "C" AS topic
+    SELECT array_agg(places[n]), array_agg(part) INTO places, parts FROM (
+        SELECT row_number() OVER (ORDER BY rank, min(n)) AS part, array_agg(n) AS ns FROM (
+            SELECT n, coalesce(changes[n], 0) * 256 - coalesce(priority, 0) AS rank, tenant_in(headers) AS tenant,
+                CASE WHEN by_topic AND key IS NULL THEN topic END COLLATE "C" AS topic
             FROM unnest(places) WITH ORDINALITY picked(place, n) JOIN outbox ON outbox.ctid = place
-            ORDER BY rank, tenant, topic, n
-        ) sorted
-    ) numbered;
+        ) described GROUP BY rank, tenant, topic ORDER BY part
+    ) numbered, LATERAL (SELECT n FROM unnest(ns) n ORDER BY n) in_order;
 END $$;
 
 -- Moves locked outbox rows to the log. Each key's rows stay in the order given. The other arguments say
@@ -75,7 +75,7 @@ BEGIN
         SELECT * INTO places, parts FROM arrange(places, any_turns AND with_key > 1, by_topic);
     END IF;
     IF with_key >= 4 THEN -- for fewer keys, the look costs more than their runs
-        lone := lone_lanes(places);
+        lone := lone_lanes(places, keyed);
     END IF;
     IF any_links THEN
         any_watch := EXISTS (SELECT FROM outbox WHERE ctid = ANY(places) AND (watch IS NULL) IS FALSE);
@@ -83,14 +83,15 @@ BEGIN
 
     WITH logged AS (
         INSERT INTO message (seq, lane, log_bytes, taken_at, size, is_copy, routes, deliver_at, expires_at, shared_payload, {content})
-        SELECT base + n, lane_of(key), bytes, moment,
+        SELECT base + n, lane_for(key, lane), bytes, moment,
             -- 200 stands for the row's own columns and its index entries.
-            200 + CASE WHEN shared_payload IS NOT NULL THEN 0 WHEN payload IS NULL THEN octet_length(payload_bytes)
+            200 + CASE WHEN shared_payload IS NOT NULL THEN shared_size(shared_payload)
+                WHEN payload IS NULL THEN octet_length(payload_bytes)
                 WHEN pg_column_compression(payload) IS NULL THEN pg_column_size(payload) -- needs no copy
                 ELSE octet_length(payload::text) END
                 + octet_length(topic) + coalesce(octet_length(key), 0) + coalesce(octet_length(headers::text), 0),
             only_route IS NOT NULL,
-            CASE WHEN key IS NULL OR (lone IS NOT NULL AND lane_of(key) IN (SELECT unnest(lone))) THEN
+            CASE WHEN key IS NULL OR (lone IS NOT NULL AND lane_for(key, lane) IN (SELECT unnest(lone))) THEN
                 CASE WHEN only_route IS NULL THEN coalesce(all_keyless, (keyless ->> topic)::integer[], '{}')
                     WHEN epochs ? only_route::text THEN ARRAY[only_route] ELSE ARRAY[no_route()] END
             WHEN only_route IS NULL THEN coalesce(all_keyed, (keyed ->> topic)::integer[], '{}')
@@ -128,14 +129,15 @@ BEGIN
     SELECT bytes + coalesce(sum(size), 0) INTO bytes FROM logged;
 
     IF any_links THEN
-        bytes := bytes + follow_links(places, base);
+        bytes := bytes - follow_links(places, base);
     END IF;
     DELETE FROM outbox WHERE ctid = ANY(places);
     bytes := setval('log_bytes', bytes);
     base := setval('last_seq', base + coalesce(cardinality(places), 0));
 END $$;
 
--- Tells watches and shared payloads where their rows were logged. Returns the bytes that the payloads add.
+-- Tells watches and shared payloads where their rows were logged. Each copy's size includes its shared payload,
+-- which is stored once. Returns the bytes that were so counted too often.
 CREATE OR REPLACE FUNCTION {schema}.follow_links(places tid[], base bigint, OUT bytes bigint) LANGUAGE plpgsql AS $$
 BEGIN
     WITH linked AS (
@@ -150,9 +152,9 @@ BEGIN
     ), sharing AS (
         UPDATE shared_payload s SET first_seq = coalesce(s.first_seq, copies.first_seq), last_seq = copies.last_seq
         FROM (
-            SELECT shared_payload AS id, min(seq) AS first_seq, max(seq) AS last_seq FROM linked
+            SELECT shared_payload AS id, min(seq) AS first_seq, max(seq) AS last_seq, count(*) AS copies FROM linked
             WHERE shared_payload IS NOT NULL GROUP BY 1
-        ) copies WHERE s.id = copies.id RETURNING CASE WHEN s.first_seq > base THEN s.size END AS size
+        ) copies WHERE s.id = copies.id RETURNING s.size * (copies - (s.first_seq > base)::integer) AS size
     )
     SELECT coalesce(sum(size), 0) INTO bytes FROM sharing;
 END $$;
@@ -164,7 +166,7 @@ DECLARE
 BEGIN
     PERFORM pg_advisory_xact_lock(lock_key('intake'));
     SELECT array_agg(DISTINCT topic COLLATE "C") AS topics, count(key) AS with_key,
-        bool_or(needs_ticket(priority, tenant_in(headers))) IS TRUE AS any_turns,
+        bool_or(may_need_ticket(priority, headers)) IS TRUE AS any_turns,
         bool_or(watch IS NOT NULL OR shared_payload IS NOT NULL) AS any_links
     INTO batch FROM outbox WHERE ctid = ANY(places);
     IF batch.topics IS NOT NULL THEN
@@ -186,8 +188,8 @@ BEGIN
             AND NOT is_cancelled(seq)
         RETURNING seq, watch
     ), copied AS (
-        INSERT INTO outbox (only_route, expires_at, watch, {content})
-        SELECT route_id, CASE WHEN at_once THEN expires_at END,
+        INSERT INTO outbox (only_route, lane, expires_at, watch, {content})
+        SELECT route_id, lane, CASE WHEN at_once THEN expires_at END,
             ((SELECT jsonb_object_agg(seq, watch) FROM adopted) ->> pair.seq::text)::uuid, {content}
         FROM unnest(seqs, route_ids) WITH ORDINALITY pair(seq, route_id, n), whole_message(pair.seq)
         WHERE NOT (at_once AND EXISTS (SELECT FROM cancellation WHERE route = no_route() AND seq = pair.seq OFFSET 0))

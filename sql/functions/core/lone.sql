@@ -43,24 +43,29 @@ RETURNS TABLE (lone_range bigint) LANGUAGE sql STABLE AS $$
 $$;
 
 -- The lanes of those outbox rows that can be lone on each of their routes; NULL for none. It is one
--- statement, so a message on its way from a range to a run is seen in one of them. Runs under the settings
--- of `intake`.
-CREATE OR REPLACE FUNCTION {schema}.lone_lanes(places tid[]) RETURNS bigint[] LANGUAGE plpgsql AS $$
+-- statement, so a message on its way from a range to a run is seen in one of them. `audiences` has each
+-- topic's routes. Runs under the settings of `intake`.
+CREATE OR REPLACE FUNCTION {schema}.lone_lanes(places tid[], audiences jsonb) RETURNS bigint[] LANGUAGE plpgsql AS $$
 BEGIN
     RETURN (
-        WITH single AS MATERIALIZED (
-            SELECT lane_of(key) AS lane, min(topic COLLATE "C") AS topic, min(only_route) AS only_route FROM outbox
-            WHERE ctid = ANY(places) AND key IS NOT NULL
-            GROUP BY 1 HAVING count(*) = 1
+        WITH singles AS MATERIALIZED (
+            SELECT array_agg(lane) AS lanes, CASE WHEN only_route IS NULL THEN (audiences ->> topic)::integer[]
+                ELSE ARRAY[only_route] END AS routes
+            FROM (
+                SELECT lane_for(key, lane) AS lane, min(topic COLLATE "C") AS topic, min(only_route) AS only_route FROM outbox
+                WHERE ctid = ANY(places) AND key IS NOT NULL GROUP BY 1 HAVING count(*) = 1
+            ) single GROUP BY topic, only_route
         )
-        SELECT array_agg(lane) FROM single WHERE lane NOT IN (
-            SELECT owed.lane FROM route r, range_starts(r.id, r.epoch), LATERAL (
-                SELECT lane FROM single WHERE coalesce(only_route = r.id, takes(topic, r.likes, r.regexes)) AND (
-                    EXISTS (SELECT FROM run WHERE route = r.id AND lane = single.lane AND epoch = r.epoch OFFSET 0)
-                    OR EXISTS (SELECT FROM lone_before(
-                        r.id, r.epoch, single.lane, 9223372036854775807, ranges_from, spans_from)))
-                OFFSET 0
-            ) owed WHERE r.ordered));
+        SELECT array_agg(lane) FROM (SELECT unnest(lanes) AS lane FROM singles) single WHERE lane NOT IN (
+            SELECT owed.lane FROM singles, unnest(routes) signed,
+                LATERAL (SELECT id, epoch FROM route WHERE id = abs(signed) AND ordered OFFSET 0) r,
+                range_starts(r.id, r.epoch), LATERAL (
+                    SELECT lane FROM unnest(lanes) single(lane)
+                    WHERE EXISTS (SELECT FROM run WHERE route = r.id AND lane = single.lane AND epoch = r.epoch OFFSET 0)
+                        OR EXISTS (SELECT FROM lone_before(
+                            r.id, r.epoch, single.lane, 9223372036854775807, ranges_from, spans_from))
+                    OFFSET 0
+                ) owed));
 END $$;
 
 -- Takes a key's locked run out of the way of claims while its lone message is set aside, being slow or having

@@ -17,6 +17,11 @@ BEGIN
     RETURN (SELECT payload_bytes FROM {schema}.shared_payload WHERE id = shared);
 END $$;
 
+CREATE OR REPLACE FUNCTION {schema}.shared_size(shared uuid) RETURNS integer LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (SELECT size FROM {schema}.shared_payload WHERE id = shared);
+END $$;
+
 -- Returns the `shared_payload` for copies of a logged message that this transaction puts in the outbox.
 CREATE OR REPLACE FUNCTION {schema}.share_payload(its_seq bigint, OUT shared uuid) LANGUAGE plpgsql {pinned} AS $$
 BEGIN

@@ -19,6 +19,19 @@ RETURNS SETOF {schema}.message LANGUAGE sql STABLE AS $$
         AND {schema}.in_key_order($1) = ANY(m.routes) ORDER BY m.seq + 0)
 $$;
 
+-- The lanes in which the log may have messages of a key.
+CREATE OR REPLACE FUNCTION {schema}.lanes_of(its_key text) RETURNS bigint[] LANGUAGE plpgsql STABLE {pinned} AS $$
+BEGIN
+    RETURN ARRAY(
+        WITH RECURSIVE lanes(lane) AS (
+            SELECT min(lane) FROM message WHERE lane BETWEEN lane_of(its_key) & ~65535 AND lane_of(its_key) | 65535
+            UNION ALL
+            SELECT (SELECT min(m.lane) FROM message m WHERE m.lane > lanes.lane AND m.lane <= lanes.lane | 65535)
+            FROM lanes WHERE lane IS NOT NULL
+        )
+        SELECT lane FROM lanes WHERE lane IS NOT NULL);
+END $$;
+
 -- What a run becomes when it moves on to its first message from `from_seq`; `seq` is NULL if it has none.
 -- A message with no tenant leaves its key's as it was. The planner inlines it.
 CREATE OR REPLACE FUNCTION {schema}.next_head(route integer, lane bigint, from_seq bigint, last_seq bigint, tenant text)

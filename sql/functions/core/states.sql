@@ -8,6 +8,15 @@ CREATE OR REPLACE FUNCTION {schema}.is_range(lane bigint) RETURNS boolean LANGUA
 CREATE OR REPLACE FUNCTION {schema}.lane_of(key text) RETURNS bigint LANGUAGE sql IMMUTABLE
 RETURN hashtextextended(key COLLATE "C", 0) | (1::bigint << 63);
 
+-- For `outbox.lane`: the key is ordered only among messages with the same scope. All of a key's lanes share
+-- their high bits, by which `lanes_of` finds them.
+CREATE OR REPLACE FUNCTION {schema}.scoped_lane(key text, scope text) RETURNS bigint LANGUAGE sql IMMUTABLE
+RETURN {schema}.lane_of(key) # (hashtext(scope COLLATE "C") & 65535);
+
+-- The lane of an outbox row; NULL if it has no key.
+CREATE OR REPLACE FUNCTION {schema}.lane_for(key text, given_lane bigint) RETURNS bigint LANGUAGE sql IMMUTABLE
+RETURN CASE WHEN key IS NOT NULL THEN coalesce(given_lane | (1::bigint << 63), {schema}.lane_of(key)) END;
+
 -- The `due` of a run whose first message is a dead letter that holds its key.
 CREATE OR REPLACE FUNCTION {schema}.held() RETURNS timestamptz LANGUAGE sql IMMUTABLE RETURN timestamptz 'infinity';
 
@@ -45,3 +54,7 @@ RETURN CASE WHEN headers IS NULL THEN ''
 -- Whether work with this priority and tenant is claimed by ticket. See turns.sql.
 CREATE OR REPLACE FUNCTION {schema}.needs_ticket(priority integer, tenant text) RETURNS boolean
 LANGUAGE sql IMMUTABLE RETURN priority <> 0 OR tenant <> '';
+
+-- The same for a message, told sooner than its tenant can be read.
+CREATE OR REPLACE FUNCTION {schema}.may_need_ticket(priority integer, headers jsonb) RETURNS boolean
+LANGUAGE sql IMMUTABLE RETURN priority <> 0 OR headers ? 'tenant' OR headers ? 'Tenant';

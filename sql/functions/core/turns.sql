@@ -141,7 +141,8 @@ END $$;
 -- Claims up to `wanted` messages from a route's lines, with at most `room` of them in flight at once.
 -- Runs under the settings of `claim`.
 CREATE OR REPLACE FUNCTION {schema}.take_turns(
-    me text, new_token bigint, its {schema}.route, wanted integer, room bigint, depth integer, is_limited boolean
+    me text, new_token bigint, its {schema}.route, wanted integer, room bigint, depth integer,
+    is_limited boolean, any_cancelled boolean
 ) RETURNS {schema}.run[] LANGUAGE plpgsql AS $$
 DECLARE
     usual_most integer := its.definition ->> 'tenant_max_in_flight';
@@ -181,7 +182,7 @@ BEGIN
             FROM unnest(tenants) name, tenant_room(its.id, its.epoch, name COLLATE "C", usual_most, moment) its_room;
         END IF;
         got := take_runs(me, new_token, its, open_lines(its, level, tenants, share, slots, starts, depth),
-            wanted, room, CASE WHEN any_rate THEN 1 ELSE least(depth, share) END, false);
+            wanted, room, CASE WHEN any_rate THEN 1 ELSE least(depth, share) END, false, any_cancelled);
         PERFORM end_turns(its, level, tenants[:coalesce(got.last_line, cardinality(tenants))], got.claims, is_limited, any_rate);
         IF got.messages > 0 THEN
             claims := claims || got.claims;

@@ -22,12 +22,6 @@ BEGIN
             OR EXISTS (SELECT FROM dropped d WHERE d.id = m.id AND d.seq = its_seq AND how = 'cancelled')));
 END $$;
 
--- Runs under the settings of `claim`.
-CREATE OR REPLACE FUNCTION {schema}.cancelled_seqs(route_id integer) RETURNS int8range LANGUAGE plpgsql AS $$
-BEGIN
-    RETURN coalesce((SELECT int8range(min(seq), max(seq), '[]') FROM cancellation WHERE route = route_id HAVING min(seq) > 0), 'empty');
-END $$;
-
 -- The messages of a run that are not to start: all that were cancelled, and those of the first `reach` that
 -- have expired. A dead letter is neither. The planner inlines it.
 CREATE OR REPLACE FUNCTION {schema}.unwanted(route integer, lane bigint, from_seq bigint, last_seq bigint, reach bigint, moment timestamptz)

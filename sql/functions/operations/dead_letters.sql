@@ -23,8 +23,8 @@ BEGIN
         CONTINUE WHEN NOT FOUND;
         resolved := resolved + 1;
         IF its_run.lane IS NULL THEN
-            INSERT INTO outbox (only_route, expires_at, {content})
-            SELECT route, expires_at, {content} FROM (SELECT letter.*) whole
+            INSERT INTO outbox (only_route, lane, expires_at, {content})
+            SELECT route, lane, expires_at, {content} FROM (SELECT letter.*) whole
             WHERE retry AND NOT has_receipt(letter.route, letter.seq);
         ELSIF retry THEN
             UPDATE run SET due = clock_timestamp(), attempts = 0, crashes = 0, suspicion = 0, error = NULL,

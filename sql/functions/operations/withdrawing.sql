@@ -147,7 +147,6 @@ CREATE OR REPLACE FUNCTION {schema}.erase_step(
     its_key text, step integer, force boolean, INOUT at_seq bigint, OUT erased integer, OUT busy integer
 ) LANGUAGE plpgsql {pinned} AS $$
 DECLARE
-    its_lane bigint := lane_of(its_key);
     seqs bigint[];
     ids uuid[];
     locked run[];
@@ -157,7 +156,8 @@ DECLARE
 BEGIN
     PERFORM lock_for_operator();
     seqs := ARRAY(
-        (SELECT seq FROM message WHERE lane = its_lane AND seq + 0 > at_seq AND key = its_key ORDER BY seq + 0 LIMIT step)
+        SELECT seq FROM unnest(lanes_of(its_key)) its_lane, LATERAL (
+            SELECT seq FROM message WHERE lane = its_lane AND seq + 0 > at_seq AND key = its_key ORDER BY seq + 0 LIMIT step) m
         UNION
         (SELECT seq FROM endpoint_copies(its_key) WHERE seq + 0 > at_seq ORDER BY seq + 0 LIMIT step)
         ORDER BY 1 LIMIT step);

@@ -6,6 +6,7 @@ ALTER TABLE {schema}.message
     ADD expires_at     timestamptz,
     ADD shared_payload uuid;
 ALTER TABLE {schema}.dead_letter
+    ADD lane       bigint,
     ADD priority   smallint,
     ADD expires_at timestamptz;
 
@@ -32,7 +33,8 @@ CREATE TABLE {schema}.ticket (
     tenant   text COLLATE "C" NOT NULL,
     PRIMARY KEY (route, epoch, tenant, priority, nonce)
 ) WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 5000, vacuum_truncate = off);
-CREATE INDEX ticket_due ON {schema}.ticket (route, epoch, priority, due);
+-- Partial, so that only a query that asks for it can use it.
+CREATE INDEX ticket_due ON {schema}.ticket (route, epoch, priority, due) WHERE due < 'infinity';
 
 -- One tenant's own limits on a route. Claims only read it, so an application's transaction may write it.
 CREATE TABLE {schema}.tenant_limit (

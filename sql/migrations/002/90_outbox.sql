@@ -2,6 +2,7 @@ ALTER TABLE {schema}.outbox
     ADD priority       smallint,
     ADD expires_at     timestamptz,
     ADD debounce       text,
+    ADD lane           bigint, -- set by the relay, where a key is ordered only within a scope
     ADD watch          uuid, -- asks for the message's endings to be kept in `watched`
     ADD shared_payload uuid, -- set by the relay, in place of a payload
     DROP CONSTRAINT topic_is_1_to_255_bytes,

@@ -130,7 +130,7 @@ class Relay(RuleBasedStateMachine):
                     if (
                         its_route == route
                         and flying is not message
-                        and hold in ledger.holds
+                        and hold in ledger.runs
                         and not other.lapsed
                     ):
                         assert flying.seq != message.seq, "Promise 5: two workers have the same message"
@@ -146,7 +146,7 @@ class Relay(RuleBasedStateMachine):
 
     def end(self, worker, route, message, result):
         ledger, delivery = worker.ledgers[route], (route, message.payload)
-        is_stale = worker.lapsed or ledger.flying[message] not in ledger.holds
+        is_stale = worker.lapsed or ledger.flying[message] not in ledger.runs
         if result is None:
             ledger.acknowledge(message)
             self.model.succeeded.add(delivery)

@@ -41,7 +41,7 @@ def test_promises_one_to_five_hold_through_any_history(machine):
 
 PLANTED = {
     "fence": ("AND worker = me AND token = s.token FOR UPDATE", "FOR UPDATE"),
-    "order": ("SELECT base + n, lane_of", "SELECT base + cardinality(places) + 1 - n, lane_of"),
+    "order": ("SELECT base + n, lane_for", "SELECT base + cardinality(places) + 1 - n, lane_for"),
     "second lone message": (
         "OR EXISTS (SELECT FROM lone_before(",
         "OR false AND EXISTS (SELECT FROM lone_before(",

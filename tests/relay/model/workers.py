@@ -2,9 +2,9 @@
 
 import orjson
 
+from relay.store.claimed_runs import ClaimedRuns
 from relay.store.claims import Ask, Claims
 from relay.store.connection import Unavailable
-from relay.worker.claimed_runs import ClaimedRuns
 
 
 class Link:
@@ -76,8 +76,8 @@ class SteppedWorker:
             [Ask(route, wanted, slots) for route in routes], intake, 60, suspicion
         )
         for ledger in self.ledgers.values():
-            ledger.add(got.holds.get(ledger.route, []))
-        return bool(got.holds or got.taken or got.more or not self.claims.joined)
+            ledger.add(got.runs.get(ledger.route, []))
+        return bool(got.runs or got.taken or got.more or not self.claims.joined)
 
     def flying(self):
         return [(route, message) for route, ledger in self.ledgers.items() for message in ledger.flying]

@@ -9,9 +9,9 @@ import orjson
 import psycopg
 import pytest
 
+from relay.store.claimed_runs import ClaimedRuns
 from relay.store.claims import Ask, Claims
 from relay.store.database import Database
-from relay.worker.claimed_runs import ClaimedRuns
 from tests.support.waiting import wait_until
 
 ROUTES = [
@@ -74,7 +74,7 @@ async def cost_of_a_message(url, db):
             await claims.database.execute(FILL.format("'main', 'fresh', NULL::timestamptz", 1))
             await claims.database.one("poll", [ask.route])
             ledger = ClaimedRuns(ask.route)
-            ledger.add((await claims.exchange([ask], 1024, 60)).holds[ask.route])
+            ledger.add((await claims.exchange([ask], 1024, 60)).runs[ask.route])
             ledger.acknowledge(message := ledger.take())
             assert message.key == "fresh"
             await claims.settle([ledger], progress=False)
