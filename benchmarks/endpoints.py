@@ -1,10 +1,13 @@
-"""Latency to customers' endpoints while some of them hang.
+"""Delivery to customers' endpoints, each of which has a port of its own on loopback.
 
-    python benchmarks/endpoints.py [--endpoints 5000] [--hanging 500] [--rate 500] [--seconds 20]
+    python benchmarks/endpoints.py [hanging] [drain] [slow] [--bytes 250] [--keys 1000]
 
-Each endpoint is a tenant with a port of its own on loopback. Every hanging one has a request stuck before
-the clock starts, and goes on getting its share of the messages. Latency runs from just before a message's
-INSERT to its arrival. Exits 1 if one is missing, the rate falls short or p99 is 250 ms or more.
+hanging  5,000 tenants with an endpoint each get 500 messages a second. 500 of the endpoints hang, and have a
+         request stuck before the clock starts. Latency runs from a message's INSERT to its arrival.
+drain    One tenant's 500 endpoints get 400 messages, from the INSERT to the last arrival.
+slow     One endpoint with max_in_flight = 32 takes 300 ms to answer.
+
+Exits 1 if a message is missing or a goal is missed.
 """
 
 import argparse
@@ -12,140 +15,208 @@ import asyncio
 import multiprocessing
 import os
 import random
-import re
 import resource
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
+import psutil
 import psycopg
 import uvloop
 
 from relay.embedded import EmbeddedPostgres
+from relay.endpoints.sealing import Keyring, new_secret
 
-TARGET = 0.25
 RELAY = [sys.executable, "-m", "relay"]
+KEY = os.urandom(32).hex()
 SETTINGS = f"""
 [routes.customers]
+topics = ["order.*"]
 to = "endpoints:"
-encryption_key = "{os.urandom(32).hex()}"
+encryption_key = "{KEY}"
 allow_networks = ["127.0.0.1"]
 """
+SERVER = {"shared_buffers": "512MB", "min_wal_size": "1GB", "fsync": "on", "synchronous_commit": "on"}
 SEND = """INSERT INTO relay.outbox (topic, key, headers, payload)
-VALUES ('order.placed', %s, jsonb_build_object('tenant', %s::text), %s)"""
-SENT_AT = re.compile(rb'"sent": ([\d.]+)}$')
+SELECT 'order.placed', key, jsonb_build_object('tenant', %s::text), %s FROM unnest(%s::text[]) key"""
+ANSWER = b"HTTP/1.1 204 No Content\r\n\r\n"
 
 
 class Receiver(asyncio.Protocol):
-    def __init__(self, arrivals, hangs):
-        self.arrivals, self.hangs, self.received = arrivals, hangs, b""
+    """A payload ends with the time of its sending and a brace, which no header has."""
+
+    def __init__(self, arrivals, delay):
+        self.arrivals, self.delay, self.tail = arrivals, delay, b""
 
     def connection_made(self, transport):
         self.transport = transport
 
     def data_received(self, data):
-        self.received += data
-        if found := SENT_AT.search(self.received[-64:]):
-            self.received = b""
-            self.arrivals.setdefault(float(found[1]), time.monotonic())
-            if not self.hangs:
-                self.transport.write(b"HTTP/1.1 204 No Content\r\n\r\n")
+        self.tail = self.tail[-24:] + data[-24:]
+        if data.endswith(b"}"):
+            self.arrivals.append((float(self.tail[-21:-1]), time.monotonic()))
+            if self.delay == 0:
+                self.transport.write(ANSWER)
+            elif self.delay is not None:
+                asyncio.get_running_loop().call_later(self.delay, self.transport.write, ANSWER)
 
 
-def serve(pipe, endpoints, hanging):
-    """Sends its ports. Then answers each "count" or "latencies" with those of the hanging and the others."""
+def serve(pipe, delays):
+    """Sends its ports. Answers each "count" with the requests stuck and answered, and then the arrivals."""
 
     async def run():
-        loop, stuck, answered = asyncio.get_running_loop(), {}, {}
-        kinds = [partial(Receiver, stuck, True)] * hanging
-        kinds += [partial(Receiver, answered, False)] * (endpoints - hanging)
+        loop, stuck, answered = asyncio.get_running_loop(), [], []
+        kinds = [partial(Receiver, stuck if delay is None else answered, delay) for delay in delays]
         servers = [await loop.create_server(kind, "127.0.0.1", 0) for kind in kinds]
         pipe.send([server.sockets[0].getsockname()[1] for server in servers])
         while await asyncio.to_thread(pipe.recv) == "count":
             pipe.send((len(stuck), len(answered)))
-        pipe.send(sorted(arrived - sent for sent, arrived in answered.items()))
+        pipe.send(answered)
 
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 8 * endpoints + 256), hard))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 50_000), hard))
     uvloop.run(run())
 
 
-def send(db, tenant):
-    payload = f'{{"filler": "{"x" * 200}", "sent": {time.monotonic():.9f}}}'
-    db.execute(SEND, [f"order-{random.randrange(10**6)}", tenant, payload])
+class Trial:
+    def __init__(self, options, db, pipe, processes):
+        self.options, self.db, self.pipe, self._processes = options, db, pipe, processes
+        self._filler = os.urandom(options.bytes).hex()[: max(options.bytes - 45, 0)]
+
+    def send(self, tenant, count=1):
+        keys = [
+            f"order-{random.randrange(self.options.keys)}" if self.options.keys else None
+            for _ in range(count)
+        ]
+        self.db.execute(
+            SEND, [tenant, f'{{"filler": "{self._filler}", "sent": {time.monotonic():20.6f}}}', keys]
+        )
+
+    def wait_for(self, *, stuck=0, answered=0):
+        give_up_at = time.monotonic() + 120
+        while time.monotonic() < give_up_at:
+            self.pipe.send("count")
+            counts = self.pipe.recv()
+            if counts[0] >= stuck and counts[1] >= answered:
+                return
+            time.sleep(0.05)
+        sys.exit("Some messages did not arrive within 120 s.")
+
+    def arrivals(self):
+        self.pipe.send("arrivals")
+        return self.pipe.recv()
+
+    def cpu_seconds(self):
+        return {
+            name: sum(sum(each.cpu_times()[:2]) for each in [process, *process.children(recursive=True)])
+            for name, process in self._processes.items()
+        }
 
 
-def wait_for(pipe, enough):
-    give_up_at = time.monotonic() + 30
-    while time.monotonic() < give_up_at:
-        pipe.send("count")
-        if enough(*pipe.recv()):
-            return
-        time.sleep(0.05)
-    sys.exit("Some messages did not arrive within 30 s.")
-
-
-def measure(db, pipe, options):
-    for tenant in range(options.hanging):
-        send(db, tenant)
-    wait_for(pipe, lambda stuck, _: stuck >= options.hanging)
-    began, expected = time.monotonic(), 0
-    for nth in range(options.rate * options.seconds):
-        time.sleep(max(began + nth / options.rate - time.monotonic(), 0))
-        send(db, tenant := random.randrange(options.endpoints))
-        expected += tenant >= options.hanging
-    rate = options.rate * options.seconds / (time.monotonic() - began)
-    wait_for(pipe, lambda _, answered: answered >= expected)
-    pipe.send("latencies")
-    return rate, pipe.recv()
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    for name, default in {
-        "endpoints": 5000,
-        "hanging": 500,
-        "rate": 500,
-        "seconds": 20,
-        "workers": 2,
-    }.items():
-        parser.add_argument(f"--{name}", type=int, default=default)
-    options = parser.parse_args()
-    random.seed(0)
+@contextmanager
+def trial(options, delays, tenants, max_in_flight=None):
     pipe, far_end = multiprocessing.Pipe()
-    multiprocessing.Process(
-        target=serve, args=(far_end, options.endpoints, options.hanging), daemon=True
-    ).start()
+    receiver = multiprocessing.Process(target=serve, args=(far_end, delays), daemon=True)
+    receiver.start()
     far_end.close()
-    ports = pipe.recv()
-
-    with tempfile.TemporaryDirectory() as folder, EmbeddedPostgres(tcp=True) as server:
+    ports, keyring = pipe.recv(), Keyring([KEY])
+    with tempfile.TemporaryDirectory() as folder, EmbeddedPostgres(settings=SERVER) as server:
         Path(folder, "relay.toml").write_text(SETTINGS)
         environment = os.environ | {"DATABASE_URL": server.url, "RELAY_LOG__LEVEL": "error"}
         subprocess.run([*RELAY, "migrate"], cwd=folder, env=environment, check=True, capture_output=True)
         with psycopg.connect(server.url, autocommit=True) as db:
+            ids = [id for (id,) in db.execute("SELECT gen_random_uuid() FROM unnest(%s::integer[])", [ports])]
             db.execute(
-                "INSERT INTO relay.endpoint (route, tenant, url) SELECT 'customers', nth - 1,"
-                " 'http://127.0.0.1:' || port FROM unnest(%s::integer[]) WITH ORDINALITY ports(port, nth)",
-                [ports],
+                "INSERT INTO relay.endpoint (route, max_in_flight, id, tenant, sealed_secret, url)"
+                " SELECT 'customers', %s, id, tenant, secret, 'http://127.0.0.1:' || port"
+                " FROM unnest(%s::uuid[], %s::text[], %s::bytea[], %s::int[]) e(id, tenant, secret, port)",
+                [
+                    max_in_flight,
+                    ids,
+                    list(map(str, tenants)),
+                    [keyring.seal(id, new_secret()) for id in ids],
+                    ports,
+                ],
             )
             command = [*RELAY, "run", "--workers", str(options.workers)]
             with subprocess.Popen(command, cwd=folder, env=environment) as host:
                 try:
-                    rate, latencies = measure(db, pipe, options)
+                    while db.execute("SELECT count(*) FROM relay.heartbeat").fetchone()[0] < options.workers:
+                        assert host.poll() is None, "the host ended"
+                        time.sleep(0.05)
+                    postmaster = psutil.Process(db.info.backend_pid).ppid()
+                    pids = {"relay": host.pid, "PostgreSQL": postmaster, "receiver": receiver.pid}
+                    yield Trial(options, db, pipe, {name: psutil.Process(pid) for name, pid in pids.items()})
                 finally:
+                    receiver.kill()  # or the host would wait for the requests that hang
                     host.terminate()
 
+
+def hanging(options):
+    endpoints, hung, rate = options.endpoints or 5000, (options.endpoints or 5000) // 10, options.rate
+    with trial(options, [None] * hung + [0] * (endpoints - hung), range(endpoints)) as run:
+        for tenant in range(hung):
+            run.send(tenant)
+        run.wait_for(stuck=hung)
+        began, expected = time.monotonic(), 0
+        for nth in range(rate * options.seconds):
+            time.sleep(max(began + nth / rate - time.monotonic(), 0))
+            run.send(tenant := random.randrange(endpoints))
+            expected += tenant >= hung
+        offered = rate * options.seconds / (time.monotonic() - began)
+        run.wait_for(answered=expected)
+        latencies = sorted(arrived - sent for sent, arrived in run.arrivals())
     p50, p99 = (latencies[int(len(latencies) * share)] for share in (0.5, 0.99))
     print(
-        f"{options.endpoints:,} endpoints, {options.hanging:,} hanging, {rate:,.0f} messages/s: the others' "
-        f"{len(latencies):,} took p50 {p50 * 1000:.0f} ms, p99 {p99 * 1000:.0f} ms, "
-        f"at most {latencies[-1] * 1000:.0f} ms"
+        f"{endpoints:,} endpoints, {hung:,} hanging, {offered:,.0f} messages/s: the others "
+        f"took p50 {p50 * 1000:.0f} ms, p99 {p99 * 1000:.0f} ms, at most {latencies[-1] * 1000:.0f} ms"
     )
-    sys.exit(p99 >= TARGET or rate < 0.95 * options.rate)
+    return p99 < 0.1 and offered >= 0.95 * rate
+
+
+def drain(options):
+    endpoints = options.endpoints or 500
+    copies = endpoints * options.messages
+    with trial(options, [0] * endpoints, ["acme"] * endpoints) as run:
+        before, began = run.cpu_seconds(), time.monotonic()
+        run.send("acme", options.messages)
+        run.wait_for(answered=copies)
+        costs = [
+            f"{name} {(used - before[name]) / copies * 1e6:.0f}" for name, used in run.cpu_seconds().items()
+        ]
+        rate = copies / (run.arrivals()[-1][1] - began)
+    print(f"{copies:,} copies to {endpoints:,} endpoints: {rate:,.0f} a second; µs each: {', '.join(costs)}")
+    return rate >= 20_000
+
+
+def slow(options, at_once=32, latency=0.3):
+    with trial(options, [latency], ["acme"], at_once) as run:
+        run.send("acme", 20 * at_once)
+        run.wait_for(answered=20 * at_once)
+        times = [arrived for _, arrived in run.arrivals()][at_once:-at_once]
+    rate = (len(times) - at_once) / (times[-1] - times[at_once - 1])
+    print(f"One endpoint that takes {latency * 1000:.0f} ms: {rate:.1f} a second, of {at_once / latency:.1f}")
+    return rate >= 0.9 * at_once / latency
+
+
+def main():
+    scenarios = {scenario.__name__: scenario for scenario in (hanging, drain, slow)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("scenarios", nargs="*", type=scenarios.get, metavar="SCENARIO")
+    parser.add_argument("--keys", type=int, default=10**6, help="how many there are to draw from; 0 for none")
+    sizes = {"bytes": 250, "endpoints": None, "messages": 400, "rate": 500, "seconds": 20, "workers": 2}
+    for name, default in sizes.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+    options = parser.parse_args()
+    if None in options.scenarios:
+        parser.error(f"the scenarios are {', '.join(scenarios)}")
+    random.seed(0)
+    results = [scenario(options) for scenario in options.scenarios or scenarios.values()]
+    sys.exit(not all(results))
 
 
 if __name__ == "__main__":

@@ -23,10 +23,33 @@ COLOURS = {"failing": "yellow", "held": "red", "disabled": "red"}
 
 id_argument = click.argument("id")
 route_option = click.option("--route", help="Needed where several routes deliver to endpoints.")
-topics_option = click.option(
-    "--topic", "topics", multiple=True, help="A shell-style pattern. Repeat for more."
-)
-description_option = click.option("--description", help="A note of your own.")
+FIELD_OPTIONS = [
+    click.option("--topic", "topics", multiple=True, help="A shell-style pattern. Repeat for more."),
+    click.option("--description", help="A note of your own."),
+    click.option("--header", "headers", multiple=True, metavar="'NAME: VALUE'", help="Repeat for more."),
+    click.option(
+        "--max-in-flight", type=click.IntRange(0), help="Requests at once; 0 for the route's default."
+    ),
+    click.option("--rate-limit", metavar="RATE", help="Such as 10/s; 0 for none."),
+    click.option("--serial/--no-serial", default=None, help="Whether a failing message holds all others."),
+]
+
+
+def with_fields(command: Callable[..., None]) -> Callable[..., None]:
+    @wraps(command)
+    def run(topics: tuple[str, ...], headers: tuple[str, ...], **arguments: Any) -> None:
+        pairs = [header.partition(":") for header in headers]
+        if not all(colon for _, colon, _ in pairs):
+            raise click.UsageError("Write each --header as 'NAME: VALUE'.")
+        command(
+            topics=topics or None,
+            headers={name.strip(): value for name, _, value in pairs} or None,
+            **arguments,
+        )
+
+    for option in reversed(FIELD_OPTIONS):
+        run = option(run)
+    return run
 
 
 @dataclass(frozen=True)
@@ -55,7 +78,7 @@ class Shell:
 
     def tell_state(self, id: str) -> None:
         endpoint = self.endpoints.get(id)
-        del endpoint["attempts"]
+        del endpoint["attempts"], endpoint["stuck"]
         self.tell(endpoint, _record(endpoint))
 
 
@@ -84,22 +107,22 @@ def command() -> None:
 @command.command()
 @click.argument("url")
 @click.option("--tenant", help="It gets only messages with this in their header `tenant`.")
-@topics_option
-@description_option
 @route_option
+@with_fields
 @with_shell
-def add(shell: Shell, url: str, topics: tuple[str, ...], route: str | None, **fields: str | None) -> None:
+def add(shell: Shell, url: str, route: str | None, **fields: Any) -> None:
     """Add an endpoint, and print it with its secret.
 
     Example: relay endpoints add https://acme.example/hooks --tenant acme --topic 'order.*'
     """
-    endpoint = shell.with_keys(route).add(url, topics=topics or "*", route=route, **fields)
+    endpoint = shell.with_keys(route).add(url, route=route, **fields)
     shell.tell(endpoint, _record(endpoint))
 
 
 @command.command("list")
 @click.option("--route", help="Only this route's.")
 @click.option("--tenant", help="Only this tenant's.")
+@click.option("--search", help="Part of a tenant, host or description, or the start of an id.")
 @click.option("--state", type=click.Choice(STATES), help="Only those in this state.")
 @with_shell
 def list_endpoints(shell: Shell, **filters: Any) -> None:
@@ -126,28 +149,83 @@ def list_endpoints(shell: Shell, **filters: Any) -> None:
 @id_argument
 @with_shell
 def show(shell: Shell, id: str) -> None:
-    """Show an endpoint and its recent attempts.
+    """Show an endpoint, its failing messages and its recent attempts.
 
     Example: relay endpoints show ID
     """
     endpoint = shell.endpoints.get(id)
-    columns = ["at", "message_id", "topic", "attempt", "status", "seconds", "error"]
-    attempts = table(columns, [[attempt[column] for column in columns] for attempt in endpoint["attempts"]])
-    shell.tell(endpoint, f"{_record(endpoint)}\n\n{attempts}")
+    tables = [_table(endpoint[name]) for name in ("stuck", "attempts") if endpoint[name]]
+    shell.tell(endpoint, "\n\n".join([_record(endpoint), *tables]))
+
+
+@command.command()
+@id_argument
+@click.option("--message", metavar="ID", help="Only this message's.")
+@click.option("--failed", is_flag=True, help="Only those that failed.")
+@click.option("--before", metavar="WHEN", help="A time, or a duration such as 2h.")
+@click.option("--limit", type=click.IntRange(1), default=100, show_default=True)
+@with_shell
+def attempts(shell: Shell, id: str, **filters: Any) -> None:
+    """List an endpoint's attempts, newest first.
+
+    Example: relay endpoints attempts ID --failed
+    """
+    found = shell.endpoints.attempts(id, **filters)
+    shell.tell(found, _table(found) if found else "No attempts.")
+
+
+@command.command()
+@id_argument
+@with_shell
+def test(shell: Shell, id: str) -> None:
+    """Have a worker send an endpoint one test event.
+
+    Example: relay endpoints test ID
+    """
+    sent = shell.endpoints.test(id)
+    shell.tell({"message_id": sent}, f"To see how it went: relay endpoints attempts {id} --message {sent}")
+
+
+@command.command()
+@id_argument
+@click.argument("message")
+@with_shell
+def resend(shell: Shell, id: str, message: str) -> None:
+    """Send one message to an endpoint again, or try a failing one now.
+
+    Example: relay endpoints resend ID MESSAGE
+    """
+    shell.endpoints.resend(id, message)
+    shell.tell({"resent": 1}, "It is on its way.")
+
+
+@command.command()
+@id_argument
+@click.argument("message")
+@with_shell
+def skip(shell: Shell, id: str, message: str) -> None:
+    """Give up on one message to an endpoint, so that the next of its key can go.
+
+    Example: relay endpoints skip ID MESSAGE
+    """
+    shell.endpoints.skip(id, message)
+    shell.tell({"skipped": 1}, "Skipped.")
 
 
 @command.command()
 @id_argument
 @click.option("--url", help="Its backlog is tried there at once.")
-@topics_option
-@description_option
+@click.option("--no-headers", is_flag=True, help="Remove its headers.")
+@with_fields
 @with_shell
-def update(shell: Shell, id: str, topics: tuple[str, ...], **fields: str | None) -> None:
-    """Change an endpoint's URL, topics or description.
+def update(shell: Shell, id: str, no_headers: bool, **fields: Any) -> None:
+    """Change an endpoint. Topics and headers that are given replace all the old ones.
 
     Example: relay endpoints update ID --url https://acme.example/v2/hooks
     """
-    shell.endpoints.update(id, topics=topics or None, **fields)
+    if no_headers:
+        fields["headers"] = {}
+    (shell.endpoints if fields["headers"] is None else shell.with_keys_of(id)).update(id, **fields)
     shell.tell_state(id)
 
 
@@ -155,7 +233,7 @@ def update(shell: Shell, id: str, topics: tuple[str, ...], **fields: str | None)
 @id_argument
 @with_shell
 def disable(shell: Shell, id: str) -> None:
-    """Give an endpoint no more messages. Its backlog is kept.
+    """Stop sending to an endpoint. Its backlog is kept.
 
     Example: relay endpoints disable ID
     """
@@ -165,13 +243,16 @@ def disable(shell: Shell, id: str) -> None:
 
 @command.command()
 @id_argument
+@click.option(
+    "--recover/--no-recover", default=True, help="Whether to send what passed it by. [default: yes]"
+)
 @with_shell
-def enable(shell: Shell, id: str) -> None:
-    """Try an endpoint's dead letters and backlog now, and give it new messages again.
+def enable(shell: Shell, id: str, recover: bool) -> None:
+    """Send an endpoint its dead letters, its backlog and what passed it by, and then new messages.
 
     Example: relay endpoints enable ID
     """
-    shell.endpoints.enable(id)
+    shell.endpoints.enable(id, recover=recover)
     shell.tell_state(id)
 
 
@@ -257,4 +338,8 @@ def replay(shell: Shell, id: str, since: str, until: str | None, **manner: bool)
 
 
 def _record(endpoint: Row) -> str:
-    return record({name: value for name, value in endpoint.items() if name != "attempts"})
+    return record({name: value for name, value in endpoint.items() if name not in ("attempts", "stuck")})
+
+
+def _table(rows: list[Row]) -> str:
+    return table(list(rows[0]), [list(row.values()) for row in rows])

@@ -47,18 +47,21 @@ class Resolver:
     async def __call__(self, host: str) -> list[str]:
         with suppress(ValueError):
             return [str(ip_address(host))]
+        return await asyncio.wrap_future(self.look_up(host))
+
+    def look_up(self, host: str) -> Future[list[str]]:
         if (found := self._pending.get(host)) is None:
             found = self._pending[host] = Future()
             found.set_running_or_notify_cancel()  # one waiter's timeout must not cancel it for the others
-            threading.Thread(target=self._look_up, args=(host, found), name="resolver", daemon=True).start()
-        return await asyncio.wrap_future(found)
+            threading.Thread(target=self._resolve, args=(host, found), name="resolver", daemon=True).start()
+        return found
 
-    def _look_up(self, host: str, found: Future[list[str]]) -> None:
+    def _resolve(self, host: str, found: Future[list[str]]) -> None:
         try:
             try:
                 entries = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
             finally:
-                del self._pending[host]
+                self._pending.pop(host, None)
             found.set_result([str(entry[4][0]) for entry in entries])
         except Exception as error:
             found.set_exception(error)

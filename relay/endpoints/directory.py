@@ -1,136 +1,125 @@
-"""A worker's connection for endpoints: it looks them up and records their attempts, many at a time."""
+"""What a worker knows of endpoints: it looks them up, and reports their health, many at a time."""
 
-import asyncio
-import time
-from collections import defaultdict, deque
-from contextlib import suppress
-from typing import NamedTuple
+import logging
+from dataclasses import dataclass, field
+from time import monotonic
+from typing import Any
 
 import orjson
 
-from relay.errors import Unreachable
+from relay.destinations.http import Origin
+from relay.destinations.webhook import Requests
+from relay.endpoints.health import Health
+from relay.endpoints.link import Batcher, Link
 from relay.message import Message
-from relay.options import RelayOptions
-from relay.store.connection import Unavailable
-from relay.store.database import Database, Row
 
-KEPT_ATTEMPTS = 20
-RECORD_EVERY = 0.1
-RECORD_STEP = 100
-"""Endpoints in one statement, which look-ups wait behind."""
+log = logging.getLogger("relay")
+
+FRESH_FOR = 0.25
+MOST_KNOWN = 20_000
 
 
-class Endpoint(NamedTuple):
+def log_disabled(id: str, reason: str) -> None:
+    text = "Endpoint %s is disabled: %s. Its backlog is kept. To go on, run: relay endpoints enable %s"
+    log.warning(text, id, reason, id, extra={"event": "endpoint.disabled", "endpoint": id})
+
+
+@dataclass(frozen=True, slots=True)
+class Prepared:
+    origin: Origin
+    requests: Requests
+    secrets: list[str]
+    """What is masked if a reply quotes it."""
+
+
+@dataclass(slots=True)
+class Endpoint:
     id: str
     url: str
-    disabled: bool
-    failing_seconds: float
-    sealed_secret: bytes | None
-    sealed_previous_secret: bytes | None
-
-
-class Attempt(NamedTuple):
-    message_id: str
-    topic: str
-    attempt: int
-    began: float
-    seconds: float
-    status: int | None
-    error: str | None
+    sealed: list[bytes | None] = field(default_factory=list)
+    """Its secret, the one before that, and its headers."""
+    prepared: Prepared | None = None
+    disabled: bool = False
+    has_one_key: bool = False
+    health: Health = field(default_factory=Health)
+    unreported_hold: float = 0.0
+    """A hold that the database has not taken, because an application's transaction has the row."""
+    fresh_until: float = 0.0
+    fresh_upto: int = 0
+    """The end of the log when it was looked up."""
 
 
 class Directory:
-    """Nothing is cached, so a change to an endpoint holds from its next attempt, on every host."""
+    """A change to an endpoint holds for every later message, and for its backlog within FRESH_FOR."""
 
-    def __init__(self, options: RelayOptions) -> None:
-        self._options = options
-        self._database: Database | None = None
-        self._turn = asyncio.Lock()
-        self._lost: tuple[float, str] = 0.0, ""
-        self._asked: list[tuple[str, asyncio.Future[Endpoint | None]]] = []
-        self._unrecorded: dict[str, deque[Attempt]] = defaultdict(lambda: deque(maxlen=KEPT_ATTEMPTS))
-        self._looking_up: asyncio.Task[None] | None = None
-        self._recording: asyncio.Task[None] | None = None
+    def __init__(self, link: Link) -> None:
+        self.link = link
+        self._known: dict[str, Endpoint] = {}
+        self._look_ups = Batcher[None](self._look_up)
+        self._secrets = Batcher[bytes](self._give_secrets)
+        self._reports = Batcher[tuple[Endpoint, str | None, bool]](self._report)
 
-    async def run(self, statement: str, *arguments: object) -> list[Row]:
-        """The database's failure is no endpoint's, so it is `Unreachable`, which uses no attempt."""
-        queued_at = time.monotonic()
-        async with self._turn:
-            if self._lost[0] < queued_at:  # else each in the queue would wait out a deadline of its own
-                options = self._options
-                self._database = self._database or Database(
-                    options.url, options.schema, options.database_timeout
-                )
-                try:
-                    if not self._database.connected:
-                        await self._database.connect()
-                    return await self._database.all(statement, *arguments)
-                except Unavailable as error:
-                    self._lost = time.monotonic(), str(error)
-            raise Unreachable(f"the database failed: {self._lost[1]}")
+    def if_fresh(self, id: str, copy: Message, now: float) -> Endpoint | None:
+        """Only ever an enabled endpoint that is doing well."""
+        found = self._known.get(id)
+        if found and now < found.fresh_until and copy.seq <= found.fresh_upto and copy.attempt == 1:
+            return found
+        return None
 
-    def look_up(self, id: str) -> asyncio.Future[Endpoint | None]:
-        found: asyncio.Future[Endpoint | None] = asyncio.get_running_loop().create_future()
-        self._asked.append((id, found))
-        if self._looking_up is None or self._looking_up.done():
-            self._looking_up = asyncio.create_task(self._look_up_all())
-        return found
+    async def look_up(self, id: str) -> Endpoint | None:
+        await self._look_ups.add(id, None)
+        return self._known.get(id)
 
-    def record(self, id: str, message: Message, began: float, status: int | None, error: str | None) -> None:
-        seconds = time.monotonic() - began
-        attempt = Attempt(message.id_text, message.topic, message.attempt, began, seconds, status, error)
-        self._unrecorded[id].append(attempt)
-        if self._recording is None or self._recording.done():
-            self._recording = asyncio.create_task(self._keep_recording())
+    async def give_secret(self, id: str, sealed: bytes) -> None:
+        await self._secrets.add(id, sealed)
 
-    async def close(self) -> None:
-        try:
-            await self._record_all()
-        finally:
-            for task in filter(None, (self._looking_up, self._recording)):
-                task.cancel()
-            if self._database:
-                self._database.close()
-            self._turn = asyncio.Lock()  # an embedded host may start again, on another loop
+    async def report(self, endpoint: Endpoint, error: str | None, *, gone: bool = False) -> None:
+        endpoint.fresh_until = 0.0
+        endpoint.unreported_hold = endpoint.health.held_until
+        await self._reports.add(f"{endpoint.id} {gone}", (endpoint, error, gone))
 
-    async def _look_up_all(self) -> None:
-        while self._asked:
-            asked, self._asked = self._asked, []
-            try:
-                rows = await self.run("endpoints_look_up", [id for id, _ in asked])
-            except Exception as error:
-                for _, found in asked:
-                    if not found.done():
-                        found.set_exception(error)
-                continue
-            endpoints = {row[0]: Endpoint(*row) for row in rows}
-            for id, found in asked:
-                if not found.done():
-                    found.set_result(endpoints.get(id))
+    def close(self) -> None:
+        for batcher in self._look_ups, self._secrets, self._reports:
+            batcher.close()
+        self.link.close()
 
-    async def _keep_recording(self) -> None:
-        while self._unrecorded:
-            await asyncio.sleep(RECORD_EVERY)
-            await self._record_all()
+    async def _look_up(self, asked: dict[str, None]) -> None:
+        began = monotonic()
+        rows = await self.link.run("endpoints_look_up", list(asked))
+        before = {id: self._known.pop(id, None) for id in asked}
+        for id in list(self._known)[: MOST_KNOWN // 2] if len(self._known) > MOST_KNOWN else ():
+            del self._known[id]
+        for id, url, *facts in rows:
+            known = before[id]
+            self._known[id] = endpoint = known if known and known.url == url else Endpoint(id, url)
+            _refresh(endpoint, facts, began)
 
-    async def _record_all(self) -> None:
-        waiting = list(self._unrecorded)
-        with suppress(Unreachable):
-            for start in range(0, len(waiting), RECORD_STEP):
-                await self._record(waiting[start : start + RECORD_STEP])
+    async def _give_secrets(self, sealed: dict[str, bytes]) -> None:
+        await self.link.run("endpoints_first_secrets", list(sealed), [each.hex() for each in sealed.values()])
 
-    async def _record(self, ids: list[str]) -> None:
-        now = time.monotonic()
-        taken = {id: self._unrecorded.pop(id) for id in ids if id in self._unrecorded}
-        rows = [
-            attempt._asdict() | {"endpoint": id, "ago": now - attempt.began}
-            for id, attempts in taken.items()
-            for attempt in attempts
+    async def _report(self, reports: dict[str, tuple[Endpoint, str | None, bool]]) -> None:
+        now, holds = monotonic(), {each.id: each.unreported_hold for each, _, _ in reports.values()}
+        news = [
+            {"id": endpoint.id, "url": endpoint.url, "error": error, "gone": gone}
+            | {"backoffs": endpoint.health.backoffs, "hold": max(holds[endpoint.id] - now, 0.0)}
+            for endpoint, error, gone in reports.values()
         ]
-        passed_over = list(taken)
-        try:
-            [(passed_over,)] = await self.run("endpoints_record", orjson.dumps(rows), KEPT_ATTEMPTS)
-        finally:
-            for id in passed_over:
-                taken[id].extend(self._unrecorded.get(id, ()))
-                self._unrecorded[id] = taken[id]
+        taken = {id for (id,) in await self.link.run("endpoints_report", orjson.dumps(news), briefly=True)}
+        for endpoint, _, gone in reports.values():
+            if endpoint.id in taken and endpoint.unreported_hold == holds[endpoint.id]:
+                endpoint.unreported_hold = 0.0
+            if endpoint.id in taken and gone:
+                log_disabled(endpoint.id, "it answered 410 Gone")
+
+
+def _refresh(endpoint: Endpoint, facts: list[Any], began: float) -> None:
+    health = endpoint.health
+    endpoint.disabled, endpoint.has_one_key, failing, backoffs, held_for, endpoint.fresh_upto, *sealed = facts
+    if sealed != endpoint.sealed:
+        endpoint.sealed, endpoint.prepared = sealed, None
+    if endpoint.unreported_hold <= began:
+        health.failing, health.backoffs = failing, backoffs
+        health.strikes *= failing
+    health.held_until = max(began + held_for if held_for > 0 else 0.0, endpoint.unreported_hold)
+    is_well = not (endpoint.disabled or health.failing or health.held_until > began)
+    endpoint.fresh_until = began + FRESH_FOR if is_well else 0.0

@@ -1,21 +1,23 @@
 """The destination of a route with `to = "endpoints:"`: it copies each message for its endpoints."""
 
 import logging
-import time
+from collections import Counter
 from collections.abc import Sequence
+from time import monotonic
 
 from relay.destination import Destination
-from relay.endpoints.delivery import log_disabled
-from relay.endpoints.directory import Directory
+from relay.endpoints.link import Link
 from relay.endpoints.options import EndpointOptions
+from relay.errors import Interrupted, Unreachable
 from relay.message import Message
 from relay.options import RouteOptions
 
 log = logging.getLogger("relay")
 
-STEP = 1000
+STEP = 4000
 """Copies in one statement."""
-REVIEW_EVERY = 60.0
+TURN = 0.25
+"""After so many seconds the rest of a batch is handed back, so that other tenants get their turns."""
 MOST_WARNINGS = 100
 
 
@@ -23,35 +25,32 @@ class FanOut(Destination):
     batch_size = 256
     keeps_order = True
 
-    def __init__(
-        self, name: str, route: RouteOptions, options: EndpointOptions, directory: Directory
-    ) -> None:
+    def __init__(self, name: str, route: RouteOptions, options: EndpointOptions, link: Link) -> None:
         super().__init__(name, route, options)
-        self._directory = directory
-        self._review_at = 0.0
+        self._link = link
         self._warned: set[str] = set()
 
     async def send_batch(self, messages: Sequence[Message]) -> Sequence[BaseException | None]:
-        await self._disable_held()
-        seqs, done, at_endpoint = [message.seq for message in messages], 0, None
+        shares = Counter(message.tenant for message in messages)
+        seqs = [message.seq for message in sorted(messages, key=lambda message: shares[message.tenant])]
+        done, at_endpoint, turn_ends = 0, None, monotonic() + TURN
+        rest: Exception = Interrupted()
         try:
-            while done < len(seqs):
-                [(more, at_endpoint, untenanted)] = await self._directory.run(
-                    "endpoints_fan_out", self.name, seqs[done:], STEP, at_endpoint
+            # Out of time, it still finishes the message that it has begun.
+            while done < len(seqs) and ((in_time := monotonic() < turn_ends) or at_endpoint):
+                [(more, at_endpoint, untenanted)] = await self._link.run(
+                    "endpoints_fan_out",
+                    self.name,
+                    seqs[done : None if in_time else done + 1],
+                    STEP,
+                    at_endpoint,
                 )
                 done += more
                 self._warn(untenanted or ())
-        except Exception as error:
-            return [None if nth < done else error for nth in range(len(seqs))]
-        return [None] * done
-
-    async def _disable_held(self) -> None:
-        """Only new copies make a held endpoint's backlog grow, so this is the place to look."""
-        if time.monotonic() >= self._review_at:
-            limit, reason = self.options.disable_after, self.options.given_up
-            self._review_at = time.monotonic() + min(REVIEW_EVERY, limit / 10)
-            for (id,) in await self._directory.run("endpoints_give_up_held", self.name, limit, reason):
-                log_disabled(id, reason)
+        except Unreachable as error:
+            rest = error
+        left = set(seqs[done:])
+        return [rest if message.seq in left else None for message in messages]
 
     def _warn(self, topics: Sequence[str]) -> None:
         for topic in topics:

@@ -1,36 +1,60 @@
-"""Adding, changing and inspecting endpoints. `relay endpoints` and the dashboard are built on this."""
+"""Adding, changing and inspecting endpoints. The commands, the dashboard and the portal use this."""
 
+import copy
+import json
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from functools import cached_property, partial
+from functools import partial
+from typing import Self, TypedDict, Unpack
 from uuid import UUID, uuid4
 
 import psycopg
 
 from pool import Secret, mask
-from relay.admin.messages import Messages
-from relay.admin.session import NotFound, Progress, Row, Session, When, open_session, unreported
-from relay.destinations.http import Url
-from relay.destinations.webhook.requests import signing_key
+from relay.admin.session import NotFound, Progress, Row, Session, When, message_id, open_session, unreported
+from relay.endpoints import fields
 from relay.endpoints.sealing import Keyring, new_secret
 from relay.errors import RelayError, seconds
 from relay.store.connection import one_line
 
 Id = UUID | str
 STATES = ("active", "failing", "held", "disabled")
-RESEAL_STEP = 500
 REPLAY_ROOM = 2000
 """A replay waits while this many messages are ahead of a new one."""
+TEND_STEP = 1000
+TEND_SECONDS = 2.0
+"""How long a call works on what follows from its change. A host does the rest."""
+
+
+class Changes(TypedDict, total=False):
+    """None leaves a field as it is. A limit of 0 stands for the default."""
+
+    topics: str | Sequence[str] | None
+    description: str | None
+    headers: Mapping[str, str | None] | None
+    """All of its headers. A value of None keeps the stored one."""
+    max_in_flight: int | None
+    rate_limit: str | float | None
+    serial: bool | None
 
 
 class Endpoints:
-    """Each call blocks, on a connection of its own. Only those that touch a secret need `encryption_key`."""
+    """Each call blocks, on a connection of its own. Only secrets and headers need `encryption_key`."""
 
     def __init__(self, url: str, schema: str = "relay", *, encryption_key: str | Sequence[str] = ()) -> None:
         self._open = partial(open_session, url, schema)
-        self._keys = _several(encryption_key)
+        self._keys = fields.several(encryption_key)
+        self._tenant: str | None = None
+
+    def for_tenant(self, tenant: str) -> Self:
+        """The same calls, for one tenant. To them, no other tenant's endpoint exists."""
+        if not isinstance(tenant, str) or not tenant:
+            raise RelayError("A tenant must be text that is not empty.")
+        view = copy.copy(self)
+        view._tenant = self._own(tenant)
+        return view
 
     def all(
         self,
@@ -38,154 +62,236 @@ class Endpoints:
         route: str | None = None,
         tenant: str | None = None,
         state: str | None = None,
+        search: str | None = None,
         limit: int | None = None,
         offset: int = 0,
     ) -> list[Row]:
         """Those in trouble first. Each `url` is masked, since a path is often a credential."""
         if state not in (None, *STATES):
             raise RelayError(f"state must be one of: {', '.join(STATES)}.")
-        with self._open() as session, _refusals():
-            rows = session.rows("endpoints_list", None, route, tenant, state, limit, offset)
+        with self._open() as session:
+            rows = session.rows(
+                "endpoints_list", None, route, self._own(tenant), state, search, limit, offset
+            )
         return [row | {"url": mask(row["url"])} for row in rows]
 
     def route(self, name: str | None = None) -> str:
         """The route that `add` would use. It refuses a name that does not deliver to endpoints."""
         with self._open() as session:
-            return _route(session, name)
+            return str(_route(session, name)["name"])
+
+    def topics(self, route: str | None = None) -> list[str]:
+        """The route's patterns: all that an endpoint can be sent."""
+        with self._open() as session:
+            return list(_route(session, route)["topics"])
 
     def get(self, id: Id) -> Row:
-        """With its whole `url`, and its recent `attempts`, newest first."""
-        with self._found(id) as (session, endpoint):
-            return endpoint | {"attempts": session.rows("endpoints_attempts", endpoint["id"])}
+        """With its whole `url`, its last 20 `attempts`, and the first 50 messages that are `stuck`."""
+        with self._found(id) as (session, found):
+            return _described(session, found["id"]) | {
+                "attempts": session.rows("endpoints_attempts", found["id"], None, None, False, 20),
+                "stuck": session.rows("endpoints_stuck", found["id"], found["route"], 50),
+            }
+
+    def attempts(
+        self,
+        id: Id,
+        *,
+        message: Id | None = None,
+        failed: bool = False,
+        before: When | None = None,
+        limit: int = 100,
+    ) -> list[Row]:
+        """Newest first. For the next page, give the last one's `at` as `before`."""
+        with self._found(id) as (session, found):
+            filters = session.moment(before), None if message is None else message_id(message), failed
+            return session.rows("endpoints_attempts", found["id"], *filters, limit)
 
     def add(
         self,
         url: str,
         *,
         tenant: str | None = None,
-        topics: str | Sequence[str] = "*",
-        description: str | None = None,
         route: str | None = None,
         secret: str | None = None,
+        **changes: Unpack[Changes],
     ) -> Row:
         """Returns it with its `secret`. `route` may be left out while only one delivers to endpoints."""
-        id, secret = uuid4(), _usable(secret)
-        fields = _checked(url), tenant, _several(topics), description, self._keyring.seal(id, secret)
+        id, tenant, secret = uuid4(), self._own(tenant), fields.checked_secret(secret)
         with self._open() as session, _refusals():
-            session.rows("endpoints_add", id, _route(session, route), *fields)
-            return _find(session, id) | {"secret": secret}
+            its_route = _route(session, route)
+            columns = self._columns(id, its_route, None, url, changes)
+            first = columns["url"], tenant, bool(changes.get("serial")), self._keyring.seal(id, secret)
+            with session.transaction():
+                session.rows("endpoints_add", id, its_route["name"], *first)
+                session.rows("endpoints_update", id, json.dumps(columns))
+                return _described(session, id) | {"secret": secret}
 
-    def update(
-        self,
-        id: Id,
-        *,
-        url: str | None = None,
-        topics: str | Sequence[str] | None = None,
-        description: str | None = None,
-    ) -> None:
+    def update(self, id: Id, *, url: str | None = None, **changes: Unpack[Changes]) -> None:
         """A new URL is tried at once, with the backlog. New topics apply to later messages."""
-        fields = None if url is None else _checked(url), None if topics is None else _several(topics)
-        with self._found(id) as (session, endpoint):
-            session.rows("endpoints_update", endpoint["id"], *fields, description)
+        with self._found(id) as (session, found):
+            route = _route(session, found["route"])
+            columns = self._columns(found["id"], route, found["sealed_headers"], url, changes)
+            session.rows("endpoints_update", found["id"], json.dumps(columns))
+            _tend(session, found["id"])
 
     def disable(self, id: Id, reason: str = "disabled on request") -> None:
-        """It is given no new messages. Its backlog is kept."""
-        with self._found(id) as (session, endpoint):
-            session.rows("endpoints_disable", endpoint["id"], reason)
+        """It is sent nothing more. Its backlog is kept, and what passes it by is noted."""
+        with self._found(id) as (session, found):
+            session.rows("endpoints_disable", found["id"], reason)
 
-    def enable(self, id: Id) -> None:
-        """Whatever its state, its dead letters and its backlog are tried now."""
-        with self._found(id) as (session, endpoint):
-            session.rows("endpoints_enable" if endpoint["disabled_at"] else "endpoints_retry", endpoint["id"])
+    def enable(self, id: Id, *, recover: bool = True) -> None:
+        """Whatever its state, its dead letters and its backlog are tried now, and then what passed it by."""
+        with self._found(id) as (session, found):
+            with session.transaction():
+                session.rows("endpoints_enable", found["id"])
+                if not recover:
+                    session.rows("endpoints_forgo_missed", found["id"])
+            _tend(session, found["id"])
 
     def remove(self, id: Id) -> None:
-        """Deletes it, with its backlog, dead letters and copies of past messages."""
-        with self._found(id) as (session, endpoint):
-            session.rows("endpoints_remove", endpoint["id"])
-        Messages(self._open).erase(f"endpoint:{endpoint['id']}", patience=0)
+        """Deletes it, with its backlog, dead letters and attempts."""
+        with self._found(id) as (session, found):
+            session.rows("endpoints_remove", found["id"])
+            _tend(session, found["id"])
+
+    def test(self, id: Id) -> UUID:
+        """Has a worker send it one `relay.test` event, whatever its state. Returns that message's id."""
+        with self._found(id) as (session, found):
+            return UUID(str(session.value("endpoints_test", found["id"])))
+
+    def resend(self, id: Id, message: Id) -> None:
+        """Tries a dead or failing message now, or sends a retained one again."""
+        self._steer(id, message, resend=True)
+
+    def skip(self, id: Id, message: Id) -> None:
+        """Gives up on a dead or pending message, so that the next of its key can go."""
+        if self._steer(id, message, resend=False) == "sent":
+            raise RelayError("That message is neither pending nor dead, so there is nothing to skip.")
 
     def secret(self, id: Id) -> Secret:
-        with self._found(id) as (session, endpoint):
-            its_id = endpoint["id"]
-            sealed = session.value("endpoints_secret", its_id, self._keyring.seal(its_id, new_secret()))
-        return self._keyring.open(its_id, sealed)
+        with self._found(id) as (session, found):
+            sealed = session.value(
+                "endpoints_secret", found["id"], self._keyring.seal(found["id"], new_secret())
+            )
+        return self._keyring.open(found["id"], sealed)
 
     def rotate(self, id: Id, *, overlap: float | str | timedelta = "1d", secret: str | None = None) -> Secret:
         """Returns the new secret. For the `overlap`, requests are signed with the one before it too."""
-        secret = _usable(secret)
-        with self._found(id) as (session, endpoint):
-            sealed = self._keyring.seal(endpoint["id"], secret)
-            session.rows("endpoints_rotate", endpoint["id"], sealed, seconds(overlap))
+        secret = fields.checked_secret(secret)
+        with self._found(id) as (session, found):
+            session.rows(
+                "endpoints_rotate", found["id"], self._keyring.seal(found["id"], secret), seconds(overlap)
+            )
         return secret
 
     def reencrypt(self, route: str | None = None) -> int:
-        """Seals a route's secrets with the first key, so that the others can go. Returns how many."""
-        total, after = 0, None
+        """Seals a route's secrets and headers with the first key. Returns for how many endpoints."""
+        if self._tenant:
+            raise RelayError("reencrypt is for all tenants at once, so a tenant's view cannot do it.")
+        total, after, keyring = 0, UUID(int=0), self._keyring
         with self._open() as session:
-            route = _route(session, route)
+            route = _route(session, route)["name"]
             while True:
                 with session.transaction():
-                    rows = session.rows("endpoints_sealed", route, after, RESEAL_STEP)
-                    if not rows:
+                    if not (rows := session.rows("endpoints_next_sealed", route, after)):
                         return total
-                    columns = [
-                        [self._resealed(row["id"], row[column]) for row in rows]
-                        for column in ("sealed_secret", "sealed_previous_secret")
-                    ]
-                    session.rows("endpoints_reseal", [row["id"] for row in rows], *columns)
-                total, after = total + len(rows), rows[-1]["id"]
+                    after, *secrets, headers = rows[0].values()
+                    secrets = [each and keyring.seal(after, keyring.open(after, each)) for each in secrets]
+                    headers = keyring.seal_headers(after, keyring.open_headers(after, headers))
+                    session.rows("endpoints_reseal", after, *secrets, headers)
+                total += 1
 
     def count_replay(self, id: Id, since: When, until: When | None = None) -> int:
-        with self._found(id) as (session, endpoint):
-            return int(session.value("endpoints_replay_count", endpoint["id"], *session.span(since, until)))
+        with self._found(id) as (session, found):
+            return int(session.value("endpoints_replay_count", found["id"], *session.span(since, until)))
 
     def replay(self, id: Id, since: When, until: When | None = None, progress: Progress = unreported) -> int:
         """Sends it the retained history of its tenant and topics, behind its backlog. Returns how many."""
         total = 0
-        with self._found(id) as (session, endpoint), self._open() as guard, guard.transaction():
-            if endpoint["disabled_at"]:
+        with self._found(id) as (session, found), self._open() as guard, guard.transaction():
+            if found["disabled_at"]:
                 raise RelayError(f"That endpoint is disabled. First run: relay endpoints enable {id}")
             guard.rows("replay_hold_retention")
-            route = session.route(endpoint["route"])["id"]
+            route = session.route(found["route"])["id"]
             after, upto = session.span(since, until)
             while after is not None:
-                step = session.row("endpoints_replay_step", endpoint["id"], after, upto)
+                step = session.row("endpoints_replay_step", found["id"], after, upto)
                 after, total = step["at_seq"], total + step["copied"]
                 progress(step["copied"])
                 while after and step["copied"] and session.value("replay_is_crowded", route, REPLAY_ROOM):
                     time.sleep(0.02)
         return total
 
-    @cached_property
+    @property
     def _keyring(self) -> Keyring:
         return Keyring(self._keys)
 
-    def _resealed(self, id: UUID, sealed: bytes | None) -> bytes | None:
-        return sealed and self._keyring.seal(id, self._keyring.open(id, sealed))
+    def _own(self, tenant: str | None) -> str | None:
+        if self._tenant and tenant not in (None, self._tenant):
+            raise RelayError("This view is bound to another tenant.")
+        return self._tenant or tenant
 
     @contextmanager
     def _found(self, id: Id) -> Iterator[tuple[Session, Row]]:
+        """Every call that takes an id goes through here, and so through the check of its tenant."""
+        hint = "" if self._tenant else " See: relay endpoints list"
+        try:
+            wanted = UUID(str(id).strip().removeprefix("endpoint:")[:36])
+        except ValueError:
+            raise NotFound(f"An endpoint's id is a whole UUID.{hint}") from None
         with self._open() as session, _refusals():
-            yield session, _find(session, id)
+            if not (rows := session.rows("endpoints_find", wanted, self._tenant)):
+                raise NotFound(f"No endpoint has the id {wanted}.{hint}")
+            yield session, rows[0]
+
+    def _steer(self, id: Id, message: Id, *, resend: bool) -> str:
+        with self._found(id) as (session, found):
+            if was := session.value("endpoints_steer_message", found["id"], message_id(message), resend):
+                return str(was)
+        raise NotFound("This endpoint has no such message, or it is no longer retained.")
+
+    def _columns(
+        self, id: UUID, route: Row, sealed_headers: bytes | None, url: str | None, changes: Changes
+    ) -> Row:
+        if unknown := changes.keys() - Changes.__annotations__.keys():
+            raise TypeError(f"An endpoint has no field {min(unknown)}.")
+        columns: Row = {name: value for name, value in changes.items() if value is not None}
+        if url is not None:
+            columns["url"] = fields.checked_url(url, route)
+        if "topics" in columns:
+            columns["topics"] = fields.checked_topics(columns["topics"], route)
+        if "max_in_flight" in columns:
+            columns["max_in_flight"] = columns["max_in_flight"] or None
+        if "rate_limit" in columns:
+            columns["rate_limit"] = fields.checked_rate(columns["rate_limit"])
+        if (given := columns.pop("headers", None)) is not None:
+            stored = self._keyring.open_headers(id, sealed_headers) if None in given.values() else {}
+            headers = fields.checked_headers(given, stored)
+            sealed = self._keyring.seal_headers(id, headers)
+            columns |= {"sealed_headers": sealed and f"\\x{sealed.hex()}", "header_names": list(headers)}
+        return columns
 
 
-def _find(session: Session, id: Id) -> Row:
-    try:
-        wanted = UUID(str(id).strip().removeprefix("endpoint:"))
-    except ValueError:
-        raise NotFound("An endpoint's id is a whole UUID. See: relay endpoints list") from None
-    if rows := session.rows("endpoints_list", wanted, None, None, None, 1, 0):
+def _described(session: Session, id: UUID) -> Row:
+    if rows := session.rows("endpoints_list", id, None, None, None, None, 1, 0):
         return rows[0]
-    raise NotFound(f"No endpoint has the id {wanted}. See: relay endpoints list")
+    raise NotFound(f"Endpoint {id} has just been removed.")
 
 
-def _route(session: Session, given: str | None) -> str:
-    names: list[str] = [row["name"] for row in session.rows("endpoints_routes")]
-    if not names:
+def _route(session: Session, given: str | None) -> Row:
+    routes = {row["name"]: row for row in session.rows("endpoints_routes")}
+    if not routes:
         raise RelayError('No route delivers to endpoints. Give one to = "endpoints:" and run: relay migrate')
-    if given in names or (given is None and len(names) == 1):
-        return given or names[0]
-    raise RelayError(f"Name the route, which must be one of: {', '.join(names)}.")
+    if given in routes or (given is None and len(routes) == 1):
+        return routes[given or min(routes)]
+    raise RelayError(f"Name the route, which must be one of: {', '.join(routes)}.")
+
+
+def _tend(session: Session, id: UUID) -> None:
+    give_up_at = time.monotonic() + TEND_SECONDS
+    while session.value("endpoints_tend", id, TEND_STEP) and time.monotonic() < give_up_at:
+        pass
 
 
 @contextmanager
@@ -193,29 +299,7 @@ def _refusals() -> Iterator[None]:
     """Bad input is the caller's to mend, and must not pass for an outage."""
     try:
         yield
-    except (psycopg.IntegrityError, psycopg.DataError) as error:
+    except psycopg.IntegrityError as error:
         rule = error.diag.constraint_name
         reason = f"the rule is that {rule.replace('_', ' ')}" if rule else one_line(error)
         raise RelayError(f"The endpoint is refused: {reason}.") from None
-
-
-def _several(given: str | Sequence[str]) -> list[str]:
-    return [given] if isinstance(given, str) else list(given)
-
-
-def _checked(url: str) -> str:
-    try:
-        Url.parse(url)
-    except ValueError:
-        raise RelayError("An endpoint's URL must look like https://example.com/hooks") from None
-    return url.strip()
-
-
-def _usable(secret: str | None) -> Secret:
-    if secret is None:
-        return new_secret()
-    try:
-        signing_key(secret)
-    except ValueError as error:
-        raise RelayError(f"The {error}") from None
-    return Secret(secret.strip())

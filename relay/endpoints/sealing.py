@@ -1,10 +1,12 @@
-"""Endpoints' signing secrets, and their encryption for the database."""
+"""Endpoints' signing secrets and headers, and their encryption for the database."""
 
 import hmac
 import os
 from base64 import b64encode
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+
+import orjson
 
 from pool import Secret
 from pool.extras import how_to_install
@@ -53,3 +55,15 @@ class Keyring:
             f"No encryption_key opens the secret of endpoint {endpoint}. Add the key that sealed it, "
             f"or run: relay endpoints rotate {endpoint} --overlap 0"
         )
+
+    def seal_headers(self, endpoint: object, headers: Mapping[str, str]) -> bytes | None:
+        return self.seal(f"{endpoint} headers", orjson.dumps(headers).decode()) if headers else None
+
+    def open_headers(self, endpoint: object, sealed: bytes | None) -> dict[str, str]:
+        try:
+            return dict(orjson.loads(str(self.open(f"{endpoint} headers", sealed)))) if sealed else {}
+        except RelayError:
+            raise RelayError(
+                f"No encryption_key opens the headers of endpoint {endpoint}. Add the key that sealed them, "
+                f"or run: relay endpoints update {endpoint} --no-headers"
+            ) from None

@@ -10,6 +10,7 @@ from ipaddress import IPv4Address, IPv6Address, ip_address
 from aiohappyeyeballs import AddrInfoType, start_connection
 
 from relay.destinations.http.connection import Connection, Dropped, Request
+from relay.destinations.http.deadlines import Deadlines
 from relay.destinations.http.proxy import Proxy
 from relay.destinations.http.url import Origin
 from relay.destinations.network import TlsOptions, connecting, describe
@@ -37,6 +38,7 @@ class HttpClient:
         *,
         connect_timeout: float,
         max_idle: int,
+        reply_timeout: float | None = None,
         idle_seconds: float = 25.0,
         proxy: Proxy | None = None,
         check_address: AddressCheck | None = None,
@@ -44,6 +46,7 @@ class HttpClient:
     ) -> None:
         self._tls = tls
         self._connect_timeout = connect_timeout
+        self._deadlines = None if reply_timeout is None else Deadlines(reply_timeout)
         self._max_idle = max_idle
         self._idle_seconds = idle_seconds
         self._proxy = proxy
@@ -65,10 +68,12 @@ class HttpClient:
 
         Raises `Unreachable` or `HttpError`. Cancelling the call closes its connection.
         """
-        connection = self._take(origin)
+        connection, deadlines = self._take(origin), self._deadlines
         while True:
             kept_alive = connection is not None
-            connection = connection or await self._connect(origin)
+            connection = asked = connection or await self._connect(origin)
+            if deadlines:
+                deadlines.watch(connection, origin)
             try:
                 status = await connection.request(request)
             except Dropped as dropped:
@@ -81,11 +86,16 @@ class HttpClient:
             except BaseException:
                 connection.abort()
                 raise
+            finally:
+                if deadlines:
+                    deadlines.watched.pop(asked, None)
             if connection.open:
                 self._keep(origin, connection)
             return status, connection.received
 
     def close(self) -> None:
+        if self._deadlines:
+            self._deadlines.close()
         if self._sweeper:
             self._sweeper.cancel()
             self._sweeper = None

@@ -55,7 +55,7 @@ class Connection(asyncio.Protocol):
         except (HttpParserError, HttpParserUpgrade):
             self._read_loosely()
         if len(self.received) > MAX_REPLY_BYTES:
-            self._cut_short(HttpError(f"the reply's headers are over {MAX_REPLY_BYTES} bytes"))
+            self.cut_short(HttpError(f"the reply's headers are over {MAX_REPLY_BYTES} bytes"))
 
     def eof_received(self) -> None:
         self.connection_lost(None)
@@ -63,7 +63,7 @@ class Connection(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         error = (HttpError if self.received else Dropped)("the connection closed without a reply")
         error.__cause__ = exc
-        self._cut_short(error)
+        self.cut_short(error)
 
     def on_message_begin(self) -> None:
         if self._status is None:  # unasked for, and must not pass for the next request's reply
@@ -76,7 +76,7 @@ class Connection(asyncio.Protocol):
     def _read_loosely(self) -> None:
         """llhttp has given up on this connection, so nothing can tell where this reply ends."""
         if self._status is None or not b"HTTP/".startswith(self.received.lstrip()[:5]):
-            self._cut_short(HttpError("the reply is not HTTP"))
+            self.cut_short(HttpError("the reply is not HTTP"))
         elif status := Reply(self.received).status:
             self._finish(status, keep=False)
 
@@ -95,7 +95,7 @@ class Connection(asyncio.Protocol):
         if unsent or not keep:
             self.abort()
 
-    def _cut_short(self, error: HttpError) -> None:
+    def cut_short(self, error: HttpError) -> None:
         """Nothing more will be read. A reply whose headers are all in still counts."""
         self.abort()
         waiting, self._status = self._status, None

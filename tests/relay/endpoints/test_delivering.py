@@ -4,6 +4,7 @@ import psycopg
 import pytest
 from standardwebhooks import Webhook, WebhookVerificationError
 
+import relay
 from relay.admin import Admin
 from relay.endpoints import Endpoints
 from tests.support.proxy import Proxy
@@ -41,7 +42,7 @@ def test_a_message_reaches_only_the_endpoints_of_its_tenant_and_topic(customers)
     assert first["webhook-id"] == twin["webhook-id"]
     assert "authorization" not in first and "relay-key" not in customers.requests("globex")[0].headers
     assert "A message on order.lost reached no endpoint" in log
-    assert "on 3 database connections" in log
+    assert "and 4 as a rule" in log
 
 
 def test_an_endpoint_that_hangs_refuses_redirects_or_is_gone_stops_no_other(customers):
@@ -81,54 +82,82 @@ def test_an_endpoint_that_hangs_refuses_redirects_or_is_gone_stops_no_other(cust
     assert [attempt["status"] for attempt in attempts] == [200] * 20
 
 
-@pytest.mark.parametrize("on_dead", ["hold", "skip"])
-def test_a_disabled_endpoint_keeps_its_backlog_and_can_replay_what_it_missed(customers, on_dead):
-    customers.configure(on_dead=on_dead)
+@pytest.mark.parametrize("serial", [False, True])
+def test_enabling_sends_the_backlog_and_then_what_passed_it_by_before_anything_new(customers, serial):
     project, endpoints = customers.project, customers.endpoints
-    id, _ = customers.add("gone", "acme"), customers.add("other", "globex")
+    id, _ = customers.add("gone", "acme", serial=serial), customers.add("other", "globex")
     customers.answer("gone", 410)
     customers.send(1, 2, 3, key="a", tenant="acme")
-    project.start()
+    host = project.start()
     customers.wait_for_state(id, "disabled")
-    customers.send("missed", key="a", tenant="acme")
+    missed = list(range(4, 40))
+    customers.send(*missed, key="a", tenant="acme")
     customers.send("not ours", tenant="globex")
-    project.wait_until_settled()
+    project.wait_until(lambda: endpoints.get(id)["missed"] == len(missed))
+    assert host.stop() == 0
+    project.drain()  # a disabled endpoint's backlog is not waited for
     assert endpoints.get(id)["disabled_reason"] == "it answered 410 Gone"
-    assert endpoints.count_replay(id, "1h") == 1
+    assert (endpoints.count_replay(id, "1h"), project.count("dead_letter")) == (0, 0)
 
     customers.answer("gone", 200)
+    project.start()
     project.db.execute("UPDATE relay.endpoint SET disabled_at = NULL")
+    customers.send(40, key="a", tenant="acme")
+    customers.wait_for("gone", 41)
     project.wait_until_settled()
-    assert customers.got("gone") == [1, 1, 2, 3]
-    assert (endpoints.get(id)["state"], project.count("dead_letter")) == ("active", 0)
-    assert endpoints.replay(id, "1h") == 4
+    assert customers.got("gone") == [1, *range(1, 41)]
+    assert endpoints.replay(id, "1h") == 40
     project.wait_until_settled()
-    assert (customers.got("gone")[4:], customers.got("other")) == ([1, 2, 3, "missed"], ["not ours"])
+    assert (customers.got("gone")[41:], customers.got("other")) == (list(range(1, 41)), ["not ours"])
 
 
-def test_an_endpoint_that_fails_for_long_is_disabled_whether_it_is_retried_or_held(customers):
-    customers.configure(disable_after=1, backoff_max=0.05)
-    failing, held = customers.add("failing"), customers.add("held")
+def test_the_application_hears_of_an_endpoint_that_fails_recovers_or_is_given_up_on(customers):
+    project = customers.project
+    customers.configure(disable_after=1.5, notify_after=0, backoff_max=0.05, max_attempts=100_000)
+    project.app("""
+        @app.handler("relay.endpoint.*")
+        def mail(message: relay.Message): note(message, by="mail")
+        @app.handler("*")
+        def everything(message: relay.Message): note(message, by="everything")
+    """)
+    failing, held = customers.add("failing", "acme"), customers.add("held", "acme", serial=True)
     customers.answer("failing", 500)
     customers.answer("held", 413)
-    customers.send(1)
-    customers.project.start()
-    customers.wait_for_state(failing, "disabled")
-    customers.project.wait_until(lambda: customers.send(2) or customers.endpoints.get(held)["disabled_at"])
-    assert customers.got("held") == [1]
+    customers.send(1, tenant="acme")
+    host = project.start()
+    notes = project.wait_for_notes(4, by="mail")
+    for id in failing, held:
+        told = [note for note in notes if note["payload"]["endpoint"] == str(id)]
+        assert [note["topic"] for note in told] == ["relay.endpoint.failing", "relay.endpoint.disabled"]
+        assert (told[0]["payload"]["tenant"], told[0]["payload"]["origin"]) == (
+            "acme",
+            customers.receiver.url,
+        )
+    assert customers.got("held") == [1] and project.payloads(by="everything") == [1]
+    project.cli("status", "--check")
 
-    customers.project.wait_until_settled()
-    customers.endpoints.remove(held)
-    customers.project.db.execute("DELETE FROM relay.endpoint")
-    customers.project.wait_until_settled()
-    assert [customers.project.count(rows) for rows in ("run", "dead_letter", "endpoint_attempt")] == [0, 0, 0]
-    assert set(customers.got("failing")) == {1}
+    assert host.stop() == 0
+    customers.configure(notify_after=0, backoff_max=0.05, max_attempts=100_000)
+    customers.endpoints.enable(failing)
+    project.start()
+    project.wait_for_notes(5, by="mail")
+    customers.answer("failing", 200)
+    assert project.wait_for_notes(6, by="mail")[-1]["topic"] == "relay.endpoint.recovered"
+
+    project.db.execute("DELETE FROM relay.endpoint")
+    left = "run", "dead_letter", "endpoint_chore", "tenant_limit"
+    project.wait_until(lambda: not any(map(project.count, left)))
 
 
 def test_loopback_is_refused_by_default_however_it_is_written(customers):
     customers.configure(allow_networks=[], max_attempts=1)
     hosts = ["127.0.0.1", "localhost", "2130706433", "0x7f.1", "[::ffff:127.0.0.1]"]
-    ids = [customers.endpoints.add(f"http://{host}:{customers.receiver.port}")["id"] for host in hosts]
+    urls = [f"http://{host}:{customers.receiver.port}" for host in hosts]
+    for url in urls:
+        with pytest.raises(relay.RelayError, match="not public"):
+            customers.endpoints.add(url)
+    adding = "INSERT INTO relay.endpoint (route, url) SELECT 'customers', unnest(%s::text[]) RETURNING id"
+    ids = [id for (id,) in customers.project.db.execute(adding, [urls])]
     customers.send(1)
     customers.project.drain()
     assert customers.receiver.connections == []
@@ -147,6 +176,7 @@ def test_secrets_are_made_rotated_and_reencrypted_without_being_stored_in_the_cl
     log = project.drain().stderr
     first = endpoints.secret(id)
     second = endpoints.rotate(id)
+    endpoints.update(id, headers={"X-Token": "a header's secret"})
     customers.configure(encryption_key=[newer, customers.key])
     assert project.json("endpoints", "reencrypt") == {"reencrypted": 1}
     customers.configure(encryption_key=newer)
@@ -164,16 +194,19 @@ def test_secrets_are_made_rotated_and_reencrypted_without_being_stored_in_the_cl
         2,
         3,
     ]
+    assert three.headers["x-token"] == "a header's secret"
     with pytest.raises(WebhookVerificationError):
         verify(first, three)
-    [(stored,)] = project.db.execute("SELECT sealed_secret || sealed_previous_secret FROM relay.endpoint")
-    for secret in first, second:
+    [(stored,)] = project.db.execute(
+        "SELECT sealed_secret || sealed_previous_secret || sealed_headers FROM relay.endpoint"
+    )
+    for secret in first, second, "a header's secret":
         assert secret[6:].encode() not in stored and secret[6:] not in log + host.log
 
     Endpoints(customers.url, encryption_key="w" * 32).rotate(id, overlap=0)
     customers.send(4)
-    project.wait_until(lambda: "No encryption_key opens" in (endpoints.get(id)["last_error"] or ""))
-    assert len(customers.requests("sql")) == 3
+    project.wait_until(lambda: project.count("current_problem WHERE cause ^@ 'No encryption_key opens'"))
+    assert len(customers.requests("sql")) == 3 and project.count("run WHERE attempts > 0") == 0
 
 
 def test_a_lost_database_is_no_endpoint_s_failure(customers):
@@ -209,9 +242,14 @@ def test_an_open_transaction_on_the_endpoints_delays_no_delivery(customers):
 def test_erasing_a_key_reaches_its_copies_wherever_they_are(customers):
     project = customers.project
     customers.configure(max_attempts=1)
-    _, held, late = customers.add("well"), customers.add("held"), customers.add("late", topics="other")
-    customers.answer("held", 500)
-    customers.send("private", "private", key="person")
+    _, held, late = (
+        customers.add("well"),
+        customers.add("held", serial=True),
+        customers.add("late", topics="other"),
+    )
+    customers.answers["held"] = lambda request: reply(422, body=request.body)
+    private = "private" * 200
+    customers.send(private, private, key="person")
     project.drain()
     customers.send("kept", key="another")
     project.drain()
@@ -220,9 +258,9 @@ def test_erasing_a_key_reaches_its_copies_wherever_they_are(customers):
 
     messages = Admin(customers.url).messages
     assert messages.count_key("person") == messages.erase("person") == 8
-    for table in "outbox", "message", "dead_letter":
-        assert project.count(f"{table} WHERE payload::text LIKE '%%private%%'") == 0
+    for table in "outbox", "message", "dead_letter", "shared_payload", "endpoint_attempt":
+        assert project.count(f"{table} r WHERE r::text LIKE '%%private%%'") == 0
     customers.answer("held", 200)
     project.drain()
-    assert (customers.got("held"), customers.got("late")) == (["private", "kept"], ["kept"])
+    assert (customers.got("held"), customers.got("late")) == ([private, "kept"], ["kept"])
     assert customers.endpoints.get(held)["pending"] == 0

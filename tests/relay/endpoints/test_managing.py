@@ -1,18 +1,26 @@
+import inspect
 import re
 import subprocess
 import sys
+from fnmatch import fnmatchcase
+from itertools import product
 from json import loads
 
 import psycopg
 import pytest
 from click.testing import CliRunner
+from hypothesis import given
+from hypothesis import strategies as st
 
 import relay
 from pool import SettingsError
-from relay.admin import Admin
+from relay.admin import Admin, NotFound
 from relay.cli import main
 from relay.endpoints import Endpoints
+from relay.endpoints.patterns import overlap
 from tests.support.pages import code_blocks
+
+FIELDS = "header_names", "max_in_flight", "rate_limit", "serial"
 
 
 @pytest.mark.parametrize(
@@ -25,7 +33,16 @@ from tests.support.pages import code_blocks
         ({"tenant": ""}, "tenant is 1 to 255 bytes"),
         ({"tenant": "a\0"}, "NUL"),
         ({"topics": []}, "1 to 100 patterns"),
-        ({"topics": "[z-a]"}, "not a topic pattern"),
+        ({"topics": "order.[z-a]"}, "not a topic pattern"),
+        ({"topics": ["order.*", "ordr.*"]}, r"No message can match the topic 'ordr\.\*'. On offer: test, "),
+        ({"url": "https://intranet.test/hunter2"}, "not public"),
+        ({"url": "http://10.0.0.7"}, "not public"),
+        ({"headers": {"Host": "hunter2"}}, "cannot set host"),
+        ({"headers": {"a": "hunter2\r\nb: c"}}, "one line"),
+        ({"headers": {"a": None}}, "needs a value"),
+        ({"headers": {"a": "hunter2" * 2000}}, "8192 bytes"),
+        ({"max_in_flight": 1001}, "max in flight is 1 to 1000"),
+        ({"rate_limit": "fast"}, "must be like"),
         ({"route": "customer"}, "must be one of: customers"),
         ({"secret": "not base64!"}, "must be whsec_"),
     ],
@@ -60,7 +77,7 @@ def test_a_role_with_rights_on_the_table_alone_can_manage_endpoints(customers):
         assert db.execute("DELETE FROM relay.endpoint RETURNING likes").fetchall() == [(["a.%"],)]
 
 
-@pytest.mark.parametrize(("hard", "slots"), [(512, 224), (4096, 2000)])
+@pytest.mark.parametrize(("hard", "slots"), [(512, 224), (4096, 3360)])
 def test_slots_fit_the_limit_on_open_files_once_that_is_raised(customers, hard, slots):
     script = f"""if True:
         import resource, relay
@@ -92,6 +109,12 @@ def test_a_secret_opens_only_for_its_own_endpoint_and_key(customers):
         ({"encryption_key": "short"}, "32 or more"),
         ({"allow_networks": ["intranet"]}, "allow_networks takes networks"),
         ({"ordered": False}, "ordered must be true"),
+        ({"topics": None}, "must name what they may get"),
+        ({"topics": ["order.*", "*"]}, "must name what they may get"),
+        ({"topics": ["*.*"]}, "must name what they may get"),
+        ({"topics": ["[a-z]*"]}, "must name what they may get"),
+        ({"tenant_max_in_flight": 3}, "Use endpoint_max_in_flight"),
+        ({"proxy": "ftp://a"}, "proxy must look like"),
     ],
 )
 def test_bad_settings_are_refused_at_start(customers, options, complaint):
@@ -99,26 +122,46 @@ def test_bad_settings_are_refused_at_start(customers, options, complaint):
         customers.configure(**options)
 
 
-@pytest.mark.parametrize(("size", "most"), [(10, 100), (1_000_000, 8)])
-def test_a_fan_out_goes_in_bounded_steps_and_misses_no_endpoint(customers, size, most):
-    db, endpoints = customers.project.db, most * 3 // 2
-    db.execute(
-        "INSERT INTO relay.endpoint (route, url)"
-        " SELECT 'customers', 'https://example.com' FROM generate_series(1, %s)",
-        [endpoints],
-    )
-    customers.send("a" * size, "b" * size)
-    while db.execute("SELECT more FROM relay.intake(100, 60)").fetchone()[0]:
-        pass
-    seqs, at, copied = [seq for (seq,) in db.execute("SELECT seq FROM relay.message ORDER BY 1")], None, 0
-    while seqs:
-        [(at, done, _)] = db.execute("SELECT * FROM relay.fan_out('customers', %s, 100, %s)", [seqs, at])
-        before, copied, seqs = copied, customers.project.count("outbox"), seqs[done:]
-        assert copied - before <= most + 1
-    orders = db.execute(
-        "SELECT string_agg(substr(payload::text, 2, 1), '' ORDER BY position) FROM relay.outbox GROUP BY key"
-    )
-    assert orders.fetchall() == [("ab",)] * endpoints
+def test_a_tenant_s_view_reaches_no_other_tenant_s_endpoint_by_any_call(customers):
+    everyone = customers.endpoints
+    ours, theirs, nobodys = customers.add("a", "acme"), customers.add("b", "globex"), customers.add("c")
+    customers.send("theirs", tenant="globex")
+    customers.fan_out()
+    [(their_message,)] = customers.project.db.execute("SELECT DISTINCT id FROM relay.message")
+    view, before = everyone.for_tenant("acme"), [everyone.get(theirs), everyone.get(nobodys)]
+    arguments = {"message": their_message, "since": "1h"}
+    tried = []
+    for name, method in inspect.getmembers(view, inspect.ismethod):
+        parameters = inspect.signature(method).parameters
+        if "id" in parameters and not name.startswith("_"):
+            tried.append(name)
+            for id in theirs, nobodys:
+                with pytest.raises(NotFound, match=rf"No endpoint has the id {id}\.$"):
+                    method(id, **{each: arguments[each] for each in arguments if each in parameters})
+    assert len(tried) == 13
+    for steer in view.resend, view.skip:
+        with pytest.raises(NotFound, match="no such message"):
+            steer(ours, their_message)
+    for call in (
+        lambda: view.all(tenant="globex"),
+        lambda: view.add("https://example.com", tenant="globex"),
+        lambda: view.for_tenant("globex"),
+        view.reencrypt,
+        lambda: everyone.for_tenant(None),
+        lambda: everyone.for_tenant(""),
+    ):
+        with pytest.raises(relay.RelayError, match="tenant"):
+            call()
+    assert [each["id"] for each in view.all()] == [ours] and view.all(search="globex") == []
+    assert view.add("https://not-yet.test")["tenant"] == "acme"
+    assert [everyone.get(theirs), everyone.get(nobodys)] == before
+
+
+@given(*[st.lists(st.sampled_from(["a", "b", "*", "?"]), max_size=3).map("".join)] * 2)
+def test_two_patterns_overlap_if_some_topic_matches_both(first, second):
+    topics = ["".join(letters) for size in range(7) for letters in product("ab", repeat=size)]
+    assert overlap(first, second) == any(fnmatchcase(t, first) and fnmatchcase(t, second) for t in topics)
+    assert overlap(f"{first}[ab]", f"{first}a") and not overlap(f"{first}[!a]", f"{first}a")
 
 
 def test_a_route_with_endpoints_is_not_removed(customers):
@@ -135,11 +178,26 @@ def test_the_commands_take_an_endpoint_through_its_life(customers, monkeypatch):
         assert done.exit_code == 0, done.output
         return done.stdout if "--text" in arguments else loads(done.stdout)
 
-    added = run("add", "https://example.com/token", "--tenant", "a\x1b[2J", "--topic", "a.*", "--topic", "b")
+    added = run(
+        "add", "https://example.com/token", "--tenant", "a\x1b[2J", "--topic", "o*", "--topic", "test"
+    )
     id = added["id"]
-    assert (added["topics"], run("secret", id)) == (["a.*", "b"], {"secret": added["secret"]})
+    assert (added["topics"], run("secret", id)) == (["o*", "test"], {"secret": added["secret"]})
     assert added["secret"] != run("rotate", id, "--overlap", "1h")["secret"] == run("secret", id)["secret"]
     assert run("update", id, "--description", "theirs")["description"] == "theirs"
+    changed = run(
+        "update", id, "--header", "X-A: b", "--max-in-flight", "3", "--rate-limit", "30/m", "--serial"
+    )
+    assert [changed[name] for name in FIELDS] == [["x-a"], 3, 0.5, True]
+    changed = run("update", id, "--no-headers", "--max-in-flight", "0", "--rate-limit", "0", "--no-serial")
+    assert [changed[name] for name in FIELDS] == [[], None, None, False]
+    assert [len(run("list", "--search", part)) for part in ("HEIR", id[:6], "example", "token")] == [
+        1,
+        1,
+        1,
+        0,
+    ]
+    assert run("test", id)["message_id"] and run("attempts", id, "--failed") == []
     assert run("disable", id)["state"] == "disabled"
     listed = run("list", "--state", "disabled", "--text")
     assert id in listed and "token" not in listed and "\x1b" not in listed

@@ -1,0 +1,73 @@
+"""Records a worker's attempts, many in one statement."""
+
+import asyncio
+from contextlib import suppress
+from time import monotonic
+
+import orjson
+
+from relay.endpoints.link import Link
+from relay.errors import Unreachable
+
+RECORD_EVERY = 0.1
+STEP = 2000
+MOST_UNRECORDED = 20_000
+"""While the table is locked or out of reach, delivery goes on, and older attempts are forgotten."""
+
+Details = tuple[str | None, str | None, str | None]
+"""The error, the message's key, and the start of the reply."""
+Attempt = tuple[str, str, str, int, float, float, int | None, Details | None]
+"""The endpoint, the message's id and topic, the attempt's number, its start and end, and the status."""
+
+
+class Attempts:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._unrecorded: list[Attempt] = []
+        self._recording: asyncio.Task[None] | None = None
+
+    def add(self, attempt: Attempt) -> None:
+        self._unrecorded.append(attempt)
+        if self._recording is None:
+            self._recording = asyncio.create_task(self._keep_recording())
+
+    async def close(self) -> None:
+        if self._recording:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._recording, 2)
+        self._recording = None
+
+    async def _keep_recording(self) -> None:
+        try:
+            while self._unrecorded:
+                await asyncio.sleep(RECORD_EVERY if len(self._unrecorded) < STEP else 0)
+                try:
+                    await self._record(self._unrecorded[:STEP])
+                except Unreachable as error:
+                    if len(self._unrecorded) > MOST_UNRECORDED:
+                        del self._unrecorded[:-MOST_UNRECORDED]
+                        cause = f"Attempts are going unrecorded: {error}"
+                        await self._link.complain(cause, "End whatever locks the table endpoint_attempt.")
+                    await asyncio.sleep(RECORD_EVERY)
+        finally:
+            self._recording = None
+
+    async def _record(self, attempts: list[Attempt]) -> None:
+        endpoints, ids, topics, numbers, starts, ends, statuses, details = map(
+            list, zip(*attempts, strict=True)
+        )
+        now = monotonic()
+        agos = [now - start for start in starts]
+        seconds = [round(end - start, 6) for start, end in zip(starts, ends, strict=True)]
+        columns = (
+            endpoints,
+            ids,
+            orjson.dumps(topics),
+            numbers,
+            agos,
+            seconds,
+            statuses,
+            orjson.dumps(details),
+        )
+        await self._link.run("endpoints_record", *columns, briefly=True)
+        del self._unrecorded[: len(attempts)]

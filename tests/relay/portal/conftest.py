@@ -1,0 +1,1 @@
+from tests.support.customers import customers  # noqa: F401
