@@ -80,10 +80,6 @@ class ClaimedRuns:
         self.failed = 0
         self.dead = 0
 
-    @property
-    def holds(self) -> dict[ClaimedRun, None]:
-        return self.runs
-
     def add(self, runs: list[ClaimedRun]) -> None:
         self.runs.update(dict.fromkeys(runs))
         for run in runs:

@@ -119,7 +119,7 @@ class SerialWorker:
     async def _leave(self) -> None:
         try:
             if self._database.connected:
-                await self._database.one("evict", self._claims.worker, None, [], [], "")
+                await self._database.one("evict", self._claims.worker, None, [], [], "", None)
         finally:
             self._database.close()
             for route in self._app.routes:
