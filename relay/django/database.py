@@ -5,6 +5,7 @@ from typing import Any
 from urllib.parse import quote, urlencode
 
 from django.conf import settings
+from django.core import mail
 from django.db import DEFAULT_DB_ALIAS, connections
 from psycopg import RawCursor, pq
 
@@ -17,8 +18,13 @@ def outbox_alias() -> str:
     return str(getattr(settings, "RELAY_DATABASE", DEFAULT_DB_ALIAS))
 
 
-def database_url() -> str:
-    connection = connections[outbox_alias()]
+def is_testing() -> bool:
+    """Whether Django's test runner, or pytest-django, has set up its environment."""
+    return hasattr(mail, "outbox")
+
+
+def database_url(alias: str | None = None) -> str:
+    connection = connections[alias or outbox_alias()]
     if connection.vendor != "postgresql":
         raise RelayError(
             f"The outbox needs PostgreSQL, and the database {connection.alias!r} is {connection.vendor}. "
@@ -40,8 +46,8 @@ def share_database_url() -> None:
 
 
 def migrate_schema(apps: object, editor: Any) -> None:
-    """What each of this app's migrations runs. After `relay migrate` it finds nothing to do."""
-    if editor.connection.alias != outbox_alias() or editor.connection.vendor != "postgresql":
+    """What each of this app's migrations runs, on any alias. After `relay migrate` it finds nothing to do."""
+    if editor.connection.vendor != "postgresql":
         return
     editor.connection.ensure_connection()
     connection = editor.connection.connection

@@ -1,29 +1,65 @@
 """A backend for `django.tasks`: a task is a message, enqueued in the caller's transaction."""
 
-import dataclasses
-import os
 import re
-import socket
-import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
 from datetime import datetime
-from typing import TYPE_CHECKING, Any
-from uuid import uuid4
+from typing import Any, TypeVar
+from uuid import UUID, uuid4
 
 from django.db import connections
-from django.tasks import Task, TaskContext, TaskResult, TaskResultStatus
+from django.tasks import Task, TaskResult, TaskResultStatus
 from django.tasks.backends.base import BaseTaskBackend
 from django.tasks.base import TaskError
-from django.tasks.signals import task_enqueued, task_finished, task_started
+from django.tasks.exceptions import InvalidTask, TaskResultDoesNotExist
+from django.tasks.signals import task_enqueued
 from django.utils import timezone
 from django.utils.module_loading import import_string
 
+from relay import errors
 from relay.django.database import outbox_alias
-from relay.errors import Reject
-from relay.message import Message
-from relay.producer import enqueue
+from relay.jobs.results import UnknownMessage, outcomes
+from relay.payloads import decode
+from relay.producer import enqueue, statements
+from relay.producer.drivers import run
 
-if TYPE_CHECKING:
-    from relay.app import App
+F = TypeVar("F", bound=Callable[..., Any])
+
+OF_THE_MESSAGE = ("key", "tenant", "dedupe_key", "debounce", "delay", "expires_in", "headers")
+_STATUSES = {
+    "waiting": TaskResultStatus.READY,
+    "running": TaskResultStatus.RUNNING,
+    "succeeded": TaskResultStatus.SUCCESSFUL,
+}
+_DETAILS = "{schema}.task_details({}::text::uuid, {}::text)::text"
+
+
+@dataclass(frozen=True)
+class TaskOptions:
+    message: dict[str, Any]
+    route: dict[str, Any]
+
+
+with_options: dict[str, TaskOptions] = {}
+"""By the task's dotted path."""
+
+
+def options(**given: Any) -> Callable[[F], F]:
+    """Goes under `@task`. Takes any route option, and those of `relay.enqueue`.
+
+    Each of the latter is a value, or a function of the task's arguments that returns one.
+    """
+
+    def remember(function: F) -> F:
+        if isinstance(function, Task):
+            raise InvalidTask("Write @options(...) under @task, and not above it.")
+        message = {name: value for name, value in given.items() if name in OF_THE_MESSAGE}
+        route = {name: value for name, value in given.items() if name not in OF_THE_MESSAGE}
+        with_options[f"{function.__module__}.{function.__qualname__}"] = TaskOptions(message, route)
+        return function
+
+    return remember
 
 
 class RelayBackend(BaseTaskBackend):
@@ -31,73 +67,89 @@ class RelayBackend(BaseTaskBackend):
 
     supports_defer = True
     supports_async_task = True
+    supports_priority = True
+    supports_get_result = True
 
     def enqueue(self, task: Any, args: Any, kwargs: Any) -> Any:
         self.validate_task(task)
-        result = self._result(task, str(uuid4()), args, kwargs, timezone.now())
-        run_after = task.run_after
-        if run_after and timezone.is_naive(run_after):
-            run_after = timezone.make_aware(run_after)
+        path = task.module_path
+        result = self.new_result(task, str(uuid4()), args, kwargs, timezone.now())
+        own = with_options.get(path) or TaskOptions({}, {})
+        extra = {
+            name: value(*args, **kwargs) if callable(value) else value for name, value in own.message.items()
+        }
+        if run_after := task.run_after:
+            aware = timezone.make_aware(run_after) if timezone.is_naive(run_after) else run_after
+            extra |= {"deliver_at": aware, "delay": None}
+        if own.route and task.queue_name != import_string(path).queue_name:
+            raise InvalidTask(f"{path} has route options, and so a route of its own. It cannot change queue.")
+        payload = {"task": path, "args": result.args, "kwargs": result.kwargs}
         enqueue(
             connections[outbox_alias()],
-            self._topic(task.queue_name),
-            {"task": task.module_path, "args": result.args, "kwargs": result.kwargs},
+            self.own_topic(path) if own.route else self.topic(task.queue_name),
+            payload | {"priority": int(task.priority)} if task.priority else payload,
             id=result.id,
-            deliver_at=run_after,
+            priority=int(task.priority) or None,
+            **extra | {"headers": {**(extra.get("headers") or {}), "task": path}},
         )
         task_enqueued.send(type(self), task_result=result)
         return result
 
-    def add_routes(self, app: "App") -> None:
-        for queue in sorted(self.queues) or ["*"]:  # no QUEUES means any queue
-            name = re.sub(r"[^\w-]", "-", f"tasks_{self.alias}_{queue}".removesuffix("_*"))
-            app.handler(self._topic(queue), name=name, **self.options)(self._run)
-
-    def _topic(self, queue: str) -> str:
-        return f"django.tasks.{self.alias}.{queue}"
-
-    def _started(self, message: Message) -> "TaskResult[..., Any]":
-        match message.payload:
-            case {"task": str(path), "args": list(args), "kwargs": dict(kwargs)}:
-                # An ImportError is retried: during a deploy, a newer worker may have the task.
-                task = import_string(path)
-            case _:
-                raise Reject("The payload is not a Django task: it needs task, args and kwargs.")
-        if not isinstance(task, Task):
-            raise Reject(f"{path} is not a Django task. Decorate it with @task.")
-        task = task.using(backend=self.alias, queue_name=message.topic.removeprefix(self._topic("")))
-        now = timezone.now()
-        # Django counts attempts by this list. Which workers made the earlier ones is not kept.
-        workers = [""] * (message.attempt - 1) + [f"{socket.gethostname()}:{os.getpid()}"]
-        return dataclasses.replace(
-            self._result(task, message.id_text, args, kwargs, message.enqueued_at),
-            status=TaskResultStatus.RUNNING,
-            started_at=now,
-            last_attempted_at=now,
-            worker_ids=workers,
+    def get_result(self, result_id: str) -> Any:
+        connection = connections[outbox_alias()]
+        try:
+            everywhere = outcomes(connection, result_id)
+        except (UnknownMessage, errors.InvalidMessage):
+            raise TaskResultDoesNotExist(result_id) from None
+        ours = [each for each in everywhere if (each.route or "").startswith(self.route_name())]
+        outcome = (ours or everywhere)[0]
+        question = statements.select(statements.default_schema(), _DETAILS)
+        answer = run(connection, question, (UUID(str(result_id)).hex, outcome.route))
+        details = decode(answer.encode()) if answer else {}
+        if not details.get("topic", "").startswith((self.topic(""), self.own_topic(""))):
+            raise TaskResultDoesNotExist(result_id)
+        payload = details["payload"]
+        result = self.new_result(
+            self.find_task(details["topic"], payload["task"], payload.get("priority", 0)),
+            str(result_id),
+            payload["args"],
+            payload["kwargs"],
+            _moment(details["enqueued_at"]),
+        )
+        failures = details["failures"] or []
+        result.errors.extend(task_error(each["error"], each["traceback"]) for each in failures)
+        status = _STATUSES.get(outcome.state, TaskResultStatus.FAILED)
+        if outcome.state in ("cancelled", "expired"):
+            result.errors.append(TaskError("relay.errors.Cancelled", f"The task was {outcome.state}."))
+        result.worker_ids.extend([""] * details["attempts"])
+        last_at = _moment(details["updated_at"])
+        return changed(
+            result,
+            status=status,
+            _return_value=outcome.value,
+            finished_at=last_at if outcome.ended else None,
+            last_attempted_at=last_at if details["attempts"] else None,
         )
 
-    def _run(self, message: Message) -> None:
-        result = self._started(message)
-        task_started.send(type(self), task_result=result)
-        context = [TaskContext(task_result=result)] if result.task.takes_context else []
-        try:
-            value = result.task.call(*context, *result.args, **result.kwargs)
-        except Exception as error:
-            path = f"{type(error).__module__}.{type(error).__qualname__}"
-            result.errors.append(TaskError(exception_class_path=path, traceback=traceback.format_exc()))
-            self._finish(result, TaskResultStatus.FAILED, None)
-            raise
-        self._finish(result, TaskResultStatus.SUCCESSFUL, value)
+    def topic(self, queue: str) -> str:
+        return f"django.tasks.{self.alias}.{queue}"
 
-    def _finish(self, result: "TaskResult[..., Any]", status: TaskResultStatus, value: object) -> None:
-        finished = dataclasses.replace(result, status=status, finished_at=timezone.now())
-        object.__setattr__(finished, "_return_value", value)
-        # A receiver's error must not repeat a task that has run.
-        task_finished.send_robust(type(self), task_result=finished)
+    def own_topic(self, path: str) -> str:
+        return f"django.tasks.{self.alias}:{path}"
 
-    def _result(
-        self, task: "Task[..., Any]", id: str, args: Any, kwargs: Any, enqueued_at: datetime
+    def route_name(self, *parts: str) -> str:
+        return re.sub(r"[^\w-]", "-", "_".join(["tasks", self.alias, *parts]))
+
+    def find_task(self, topic: str, path: str, priority: int) -> "Task[..., Any]":
+        """An ImportError is retried: during a deploy, a newer worker may have the task."""
+        task = import_string(path)
+        if not isinstance(task, Task):
+            raise errors.Reject(f"{path} is not a Django task. Decorate it with @task.")
+        queue = topic.removeprefix(self.topic("")) if topic.startswith(self.topic("")) else None
+        return task.using(backend=self.alias, queue_name=queue, priority=priority)
+
+    def new_result(
+        self, task: "Task[..., Any]", id: str, args: Any, kwargs: Any, enqueued_at: datetime | None
     ) -> "TaskResult[..., Any]":
         return TaskResult(
             task=task,
@@ -113,3 +165,25 @@ class RelayBackend(BaseTaskBackend):
             errors=[],
             worker_ids=[],
         )
+
+
+def changed(result: "TaskResult[..., Any]", **fields: object) -> "TaskResult[..., Any]":
+    """In place, as Django's own backends do. A copy would check the arguments again."""
+    for name, value in fields.items():
+        object.__setattr__(result, name, value)
+    return result
+
+
+def task_error(error: str, traceback: str | None) -> TaskError:
+    """From the stored text, which starts with the class's name unless the relay itself raised it."""
+    name = error.partition(":")[0]
+    path = name if "." in name else f"builtins.{name}"
+    is_class = False
+    if re.fullmatch(r"[\w.]+", name):
+        with suppress(ImportError, ValueError):
+            is_class = isinstance(import_string(path), type)
+    return TaskError(path if is_class else "relay.errors.RelayError", traceback or error)
+
+
+def _moment(text: str | None) -> datetime | None:
+    return None if text is None else datetime.fromisoformat(text)

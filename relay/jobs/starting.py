@@ -3,14 +3,12 @@
 import asyncio
 from concurrent.futures import Future
 from functools import partial
-from time import monotonic
 
 from pool import Scopes, Stopping, is_async
 from relay.jobs.job import Job, Place, current
 from relay.jobs.link import Link
 from relay.message import Message
 from relay.routing.handlers import Deliver
-from relay.routing.routes import Route
 from relay.store.database import Row
 
 Waiting = list[tuple[Job, "asyncio.Future[None]"]]
@@ -53,18 +51,11 @@ class Reader:
                 done.set_result(None)
 
 
-def with_job(route: Route, in_transaction: bool, call: Deliver, scopes: Scopes) -> Deliver:
-    reader = Reader(route.name)
+def with_job(route: str, in_transaction: bool, call: Deliver, scopes: Scopes) -> Deliver:
+    reader = Reader(route)
 
     def begin(message: Message, link: Link, stopping: Stopping) -> Job:
-        # `Stopping` is also set by the soft timeout, and running out of time must use an attempt.
-        soft_deadline = monotonic() + route.options.stop_after * 0.9
-        return Job(
-            message,
-            Place(
-                route.name, link, lambda: stopping.is_set() and monotonic() < soft_deadline, in_transaction
-            ),
-        )
+        return Job(message, Place(route, link, stopping.is_set, in_transaction))
 
     def call_it(message: Message, link: Link, stopping: Stopping) -> object:
         token = current.set(begin(message, link, stopping))

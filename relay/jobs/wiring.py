@@ -53,10 +53,12 @@ def _tracked(setup: Setup, route: Route) -> Route:
     from relay.jobs.starting import with_job
     from relay.jobs.tracking import tracked
 
-    in_transaction = any(layer is Layer.TRANSACTION for layer, _ in handler.wrappers)
+    layers = dict(handler.wrappers)
     handler = handler.wrapped(Layer.OUTCOME, partial(tracked, route.name, has_job))
     if has_job:
-        handler = handler.wrapped(Layer.JOB, partial(with_job, route, in_transaction))
+        handler = handler.wrapped(Layer.JOB, partial(with_job, route.name, Layer.TRANSACTION in layers))
+        if Layer.ISOLATION in layers:  # each attempt saves from its own process
+            route = replace(route, connections=route.connections + route.options.concurrency)
     return replace(route, target=handler, definition={**route.definition, "track": True})
 
 

@@ -1,11 +1,12 @@
 """The orders and repeats that the relay's promises allow, as a Hypothesis strategy."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
 
 from hypothesis import strategies as st
 
 MOST_REPEATS = 2
+MOST_SAVES = 4
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,12 @@ class Delivery:
     route: str
     lane: Hashable
     may_overlap: bool = False
+    may_be_lost: bool = False
+    """It may expire, or be cancelled, before it starts."""
+    may_hand_over: bool = False
+    """Its handler has a job, so a drain may end an attempt at a `save`."""
+    is_then: bool = False
+    """It follows all the others, whose group it ends."""
 
 
 @dataclass(frozen=True)
@@ -24,10 +31,13 @@ class Arrival:
     is_repeat: bool = False
     overlaps: bool = False
     """It starts while the arrival before it is still running."""
+    is_lost: bool = False
+    stops_at_save: int = 0
+    """Which of the first attempt's saves ends it. 0 for none."""
 
 
-def in_order(deliveries: Sequence[Delivery]) -> list[Arrival]:
-    return [Arrival(delivery) for delivery in deliveries]
+def in_order(deliveries: Sequence[Delivery], lost: Collection[Delivery] = ()) -> list[Arrival]:
+    return [Arrival(delivery, is_lost=delivery in lost) for delivery in deliveries]
 
 
 @st.composite
@@ -35,7 +45,8 @@ def histories(draw: st.DrawFn, deliveries: Sequence[Delivery]) -> list[Arrival]:
     """Shrinks towards fewer messages, each arriving once, in order and alone.
 
     A repeat may come at any time after the first arrival: a frozen host can finish an old attempt
-    long after another has moved on.
+    long after another has moved on. Priorities need no rule of their own: any order is tried, except
+    one that reorders a key.
     """
     lateness = st.tuples(st.integers(0, len(deliveries)), st.booleans())
     is_kept = {n: draw(st.integers(0, 7)) > 0 for n in dict.fromkeys(each.message for each in deliveries)}
@@ -43,10 +54,15 @@ def histories(draw: st.DrawFn, deliveries: Sequence[Delivery]) -> list[Arrival]:
     timed: list[tuple[int, Arrival]] = []
     for nth, delivery in enumerate(deliveries):
         (delay, overlaps), repeats = draw(lateness), draw(st.lists(lateness, max_size=MOST_REPEATS))
+        is_lost = delivery.may_be_lost and draw(st.booleans())
+        stops_at_save = draw(st.integers(0, MOST_SAVES)) if delivery.may_hand_over else 0
         if is_kept[delivery.message]:
-            at = lane_free_at[delivery.lane] = max(nth + delay, lane_free_at.get(delivery.lane, 0))
-            timed.append((at, Arrival(delivery, False, overlaps)))
-            timed += [(at + gap, Arrival(delivery, True, overlaps)) for gap, overlaps in repeats]
+            at = max(nth + delay, lane_free_at.get(delivery.lane, 0))
+            at = lane_free_at[delivery.lane] = max([at, *lane_free_at.values()]) if delivery.is_then else at
+            timed.append((at, Arrival(delivery, False, overlaps, is_lost, stops_at_save)))
+            timed += [
+                (at + gap, Arrival(delivery, True, overlaps)) for gap, overlaps in repeats if not is_lost
+            ]
     return [arrival for _, arrival in sorted(timed, key=lambda pair: pair[0])]
 
 
@@ -63,5 +79,7 @@ def together(history: Sequence[Arrival]) -> list[list[Arrival]]:
 
 def _may_run_beside(arrival: Arrival, other: Arrival) -> bool:
     mine, its = arrival.delivery, other.delivery
-    is_next = mine.lane == its.lane and not (arrival.is_repeat or other.is_repeat)
+    is_next = (mine.lane == its.lane or mine.is_then != its.is_then) and not (
+        arrival.is_repeat or other.is_repeat
+    )
     return mine.may_overlap and its.may_overlap and not is_next

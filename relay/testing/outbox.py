@@ -9,7 +9,8 @@ from typing import Any, Self
 import psycopg
 
 from relay.app import App
-from relay.errors import Pause, Reject, RelayError, Retry, Unreachable, seconds
+from relay.errors import Cancelled, Pause, Reject, RelayError, Retry, SlowDown, Snooze, Unreachable, seconds
+from relay.jobs.duties import groups_at_rest
 from relay.message import Message
 from relay.payloads import decode, encode
 from relay.producer import Outgoing, enqueue_many
@@ -19,11 +20,12 @@ from relay.schedules.wiring import schedules_of
 from relay.store import schema
 from relay.store.connection import connect, parameters
 from relay.store.sql_files import statement
-from relay.testing.calling import blocking
+from relay.testing.calling import Caller, blocking
 from relay.testing.worker import Attempt, SerialWorker
 
 MOST_OCCURRENCES = 10_000
 _MOST_SHOWN = 20
+_STEERING = (Retry, Reject, Pause, Unreachable, Snooze, SlowDown, Cancelled)
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,16 @@ class DeadLetter:
     route: str
     message: Message
     error: str
+
+
+class LoneWorker(SerialWorker):
+    """It has no parent, so when it runs out of work it does the duties that may give it more."""
+
+    async def _round(self, caller: Caller) -> bool:
+        if await super()._round(caller):
+            return True
+        [has_swept] = await self._database.one("testing_sweep")
+        return has_swept or not await groups_at_rest(self._database)
 
 
 class Outbox:
@@ -43,17 +55,18 @@ class Outbox:
         """The time as schedules see it. It stands still until `advance`; set it to start somewhere else."""
         self._point_app_here()
         self._schema = app.relay_options.schema
-        with connect(url) as conn:
-            schema.migrate(conn, self._schema)
-            schema.register(conn, self._schema, definitions(app.routes))
-        self.connection = psycopg.connect(**parameters(url))
-        """In autocommit, for the test's own use."""
+        self._open()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.connection.close()
+
+    @property
+    def connection(self) -> psycopg.Connection:
+        """In autocommit, for the test's own use."""
+        return self._connection
 
     def enqueued(
         self,
@@ -103,15 +116,15 @@ class Outbox:
         send = [send] if isinstance(send, str) else send
         if unknown := set(send) - {route.name for route in self.app.routes}:
             raise RelayError(f"send names {', '.join(sorted(unknown))}, and the app has no such route.")
-        attempts = await SerialWorker(self.app, send).run()
+        attempts = await (await self._worker(send)).run()
         for attempt in attempts if raise_errors else ():
-            if attempt.error and not isinstance(attempt.error, Retry | Reject | Pause | Unreachable):
+            if attempt.error and not isinstance(attempt.error, _STEERING):
                 attempt.error.add_note(f"Route {attempt.route} failed on {attempt.message!r}.")
                 raise attempt.error
         return attempts
 
     def advance(self, by: Delay) -> None:
-        """Lets time pass for delays, retries, schedules and dedupe keys. It runs nothing."""
+        """Lets time pass for delays, retries, expiry, schedules and dedupe keys. It runs nothing."""
         length = by.total_seconds() if isinstance(by, timedelta) else by
         if not isinstance(length, str) and length < 0:
             raise RelayError("The clock only moves forward. Give a duration such as '5m'.")
@@ -120,6 +133,17 @@ class Outbox:
             enqueue_many(self.connection, self._occurrences(self.now + step), schema=self._schema)
             self._execute("testing_advance", f"{step.total_seconds():f} seconds")
         self.now += step
+
+    def _open(self) -> None:
+        if instead := getattr(self.app, "tested_with", None):
+            raise RelayError(f"This app enqueues into its framework's database, not this one. Use {instead}.")
+        with connect(self.url) as conn:
+            schema.migrate(conn, self._schema)
+            schema.register(conn, self._schema, definitions(self.app.routes))
+        self._connection = psycopg.connect(**parameters(self.url))
+
+    async def _worker(self, send: Collection[str]) -> SerialWorker:
+        return LoneWorker(self.app, send)
 
     def _occurrences(self, until: datetime) -> Iterator[Outgoing]:
         """As delayed messages, so that they come due in their turn among the rest."""

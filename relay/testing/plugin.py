@@ -1,5 +1,6 @@
 """Fixtures. pytest loads this in every project that has the package, so it imports nothing early."""
 
+import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -30,17 +31,36 @@ def relay_database_url(relay_server_url: str, monkeypatch: pytest.MonkeyPatch) -
 
 
 @pytest.fixture
-def relay_app(relay_database_url: str) -> "App":
-    """The app that the setting `app` names. Define a fixture of this name to give another."""
+def relay_app(request: pytest.FixtureRequest) -> "App":
+    """The app that the setting `app` names, or a Django project's. Define a fixture of this name for another."""
     from relay.cli.common import checked, load_app
 
+    if _is_django_project():
+        from relay.django.worker import app
+
+        return app
+    request.getfixturevalue("relay_database_url")
     return checked(load_app(None, None))
 
 
 @pytest.fixture
-def relay_outbox(relay_app: "App", relay_database_url: str) -> Iterator["Outbox"]:
+def relay_outbox(relay_app: "App", request: pytest.FixtureRequest) -> Iterator["Outbox"]:
     """The app's outbox in the test's database: see what was enqueued, run it and move the clock."""
     from relay.testing.outbox import Outbox
 
-    with Outbox(relay_app, relay_database_url) as outbox:
+    if _is_django_project():
+        from relay.django import testing
+
+        if request.config.pluginmanager.has_plugin("django"):
+            request.getfixturevalue("db")
+        outbox: Outbox = testing.Outbox(relay_app)
+    else:
+        outbox = Outbox(relay_app, request.getfixturevalue("relay_database_url"))
+    with outbox:
         yield outbox
+
+
+def _is_django_project() -> bool:
+    """There, code enqueues on Django's connection, so that is the database to watch."""
+    registry = getattr(sys.modules.get("django.apps"), "apps", None)
+    return bool(registry and registry.ready and registry.is_installed("relay.django"))

@@ -7,16 +7,28 @@ SELECT clock_timestamp();
 -- name: testing_park_retries
 -- $1 is when the attempts began.
 UPDATE {schema}.run SET due = timestamptz '5000-01-01Z' + greatest(due - clock_timestamp(), '1 microsecond')
-WHERE error IS NOT NULL AND worker IS NULL AND due BETWEEN $1::timestamptz AND '4000-01-01Z';
+WHERE (error IS NOT NULL OR due > clock_timestamp()) AND worker IS NULL AND due BETWEEN $1::timestamptz AND '4000-01-01Z';
+
+-- name: testing_sweep
+SELECT {schema}.sweep_unwanted(1000);
+
+-- name: testing_empty
+TRUNCATE {schema}.outbox, {schema}.message, {schema}.run, {schema}.ticket, {schema}.dead_letter, {schema}.dedupe,
+    {schema}.cancellation, {schema}.dropped, {schema}.attempt, {schema}.watched, {schema}.message_group, {schema}.job,
+    {schema}.receipt, {schema}.schedule;
 
 -- name: testing_advance
 WITH retries AS (
-    UPDATE {schema}.run SET due = CASE WHEN due - $1::interval > '5000-01-01Z' THEN due - $1::interval ELSE now() END
-    WHERE due > '4000-01-01Z' AND due < 'infinity'
+    UPDATE {schema}.run SET expires_at = expires_at - $1::interval, due = CASE
+        WHEN due <= '4000-01-01Z' OR due = 'infinity' THEN due
+        WHEN due - $1::interval > '5000-01-01Z' THEN due - $1::interval ELSE now() END
+    WHERE due > '4000-01-01Z' OR expires_at IS NOT NULL
 ), waiting AS (
-    UPDATE {schema}.outbox SET created_at = created_at - $1::interval, deliver_at = deliver_at - $1::interval
+    UPDATE {schema}.outbox SET created_at = created_at - $1::interval, deliver_at = deliver_at - $1::interval,
+        expires_at = expires_at - $1::interval
 ), logged AS (
-    UPDATE {schema}.message SET created_at = created_at - $1::interval, taken_at = taken_at - $1::interval
+    UPDATE {schema}.message SET created_at = created_at - $1::interval, taken_at = taken_at - $1::interval,
+        expires_at = expires_at - $1::interval
 )
 UPDATE {schema}.dedupe SET taken_at = taken_at - $1::interval;
 
