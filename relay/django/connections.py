@@ -120,7 +120,7 @@ def _on_a_thread_of_its_own(call: Deliver) -> Deliver:
     """As under ASGI. On one shared connection, each attempt would change the others' tenant."""
 
     async def await_it(message: object) -> object:
-        async with ThreadSensitiveContext():  # type: ignore[no-untyped-call]
+        async with ThreadSensitiveContext():
             try:
                 return await call(message)
             finally:

@@ -19,7 +19,7 @@ from relay.message import Message
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Context(TaskContext):  # type: ignore[type-arg]
+class Context(TaskContext):  # type: ignore[type-arg, misc]
     """What a task with `takes_context` gets."""
 
     message: Message

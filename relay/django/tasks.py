@@ -83,6 +83,7 @@ class RelayBackend(BaseTaskBackend):
             extra |= {"deliver_at": aware, "delay": None}
         if own.route and task.queue_name != import_string(path).queue_name:
             raise InvalidTask(f"{path} has route options, and so a route of its own. It cannot change queue.")
+        extra["headers"] = {**(extra.get("headers") or {}), "task": path}
         payload = {"task": path, "args": result.args, "kwargs": result.kwargs}
         enqueue(
             connections[outbox_alias()],
@@ -90,7 +91,7 @@ class RelayBackend(BaseTaskBackend):
             payload | {"priority": int(task.priority)} if task.priority else payload,
             id=result.id,
             priority=int(task.priority) or None,
-            **extra | {"headers": {**(extra.get("headers") or {}), "task": path}},
+            **extra,
         )
         task_enqueued.send(type(self), task_result=result)
         return result
@@ -120,7 +121,7 @@ class RelayBackend(BaseTaskBackend):
         result.errors.extend(task_error(each["error"], each["traceback"]) for each in failures)
         status = _STATUSES.get(outcome.state, TaskResultStatus.FAILED)
         if outcome.state in ("cancelled", "expired"):
-            result.errors.append(TaskError("relay.errors.Cancelled", f"The task was {outcome.state}."))
+            result.errors.append(task_error("relay.errors.Cancelled", f"The task was {outcome.state}."))
         result.worker_ids.extend([""] * details["attempts"])
         last_at = _moment(details["updated_at"])
         return changed(
@@ -182,7 +183,8 @@ def task_error(error: str, traceback: str | None) -> TaskError:
     if re.fullmatch(r"[\w.]+", name):
         with suppress(ImportError, ValueError):
             is_class = isinstance(import_string(path), type)
-    return TaskError(path if is_class else "relay.errors.RelayError", traceback or error)
+    known_path = path if is_class else "relay.errors.RelayError"
+    return TaskError(exception_class_path=known_path, traceback=traceback or error)
 
 
 def _moment(text: str | None) -> datetime | None:

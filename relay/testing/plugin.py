@@ -32,7 +32,7 @@ def relay_database_url(relay_server_url: str, monkeypatch: pytest.MonkeyPatch) -
 
 @pytest.fixture
 def relay_app(request: pytest.FixtureRequest) -> "App":
-    """The app that the setting `app` names, or a Django project's. Define a fixture of this name for another."""
+    """The app that the setting `app` names, or a Django project's. Define this fixture to give another."""
     from relay.cli.common import checked, load_app
 
     if _is_django_project():
