@@ -93,7 +93,8 @@ def measure(name: str, tasks: int, server_url: str, peers_python: str | None) ->
             with psycopg.connect(url, autocommit=True) as db:
                 columns = "topic, payload, headers, priority"
                 db.execute(
-                    f"INSERT INTO relay.outbox ({columns}) SELECT {trial.row} FROM generate_series(1, {tasks}) n"
+                    f"INSERT INTO relay.outbox ({columns}) SELECT {trial.row}"
+                    f" FROM generate_series(1, {tasks}) n"
                 )
                 db.execute("VACUUM ANALYZE relay.outbox")
             command = [sys.executable, "-m", "relay", "run", trial.app, "--workers", "2"]

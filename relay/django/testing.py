@@ -58,7 +58,7 @@ class Outbox(outbox.Outbox):
     async def _worker(self, send: Collection[str]) -> SerialWorker:
         database = _Borrowed(await sync_to_async(lambda: self.connection)(), self.url, self._schema)
         is_open = database.connection.info.transaction_status != psycopg.pq.TransactionStatus.IDLE
-        return outbox.LoneWorker(self.app, send, database, lambda _: self._caller(database, is_open))
+        return _Worker(self.app, send, database, lambda _: self._caller(database, is_open))
 
     @asynccontextmanager
     async def _caller(self, database: "_Borrowed", in_transaction: bool) -> AsyncIterator[Caller]:
@@ -66,6 +66,12 @@ class Outbox(outbox.Outbox):
             async with self.app.scopes() as scopes:
                 calls = await bind_routes(scopes, without=[Layer.FRAMEWORK], refusing=in_transaction)
                 yield Caller(scopes, calls, _on_the_tests_thread)
+
+
+class _Worker(outbox.LoneWorker):
+    async def run(self) -> list[Attempt]:
+        self._claims.commits = False
+        return await super().run()
 
 
 async def _on_the_tests_thread(function: Callable[[Any], Any], given: object) -> object:
@@ -94,7 +100,6 @@ class _Borrowed(Database):
         try:
             with self.connection.transaction(), psycopg.RawCursor(self.connection) as cursor:
                 cursor.adapters.register_loader("json", ByteaBinaryLoader)
-                cursor.execute("SET LOCAL relay.in_transaction = on")
                 cursor.execute(sql, texts, binary=True)
                 return cursor.fetchall() if cursor.description else []
         except psycopg.Error as error:

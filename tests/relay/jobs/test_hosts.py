@@ -8,11 +8,11 @@ import pytest
 import relay
 
 LONG_JOB = """
-@app.handler("long", max_attempts=1, isolate=%s)
-def long(message: relay.Message, job: relay.Job):
+@app.handler("long", max_attempts=1, timeout="5m", isolate=%s)
+def long(message: relay.Message, job: relay.Job, stopping: pool.Stopping):
     for step in range(job.checkpoint or 0, 6):
         note(step=step, attempt=message.attempt)
-        while step in (1, 4) and not (HERE / f"go-{step}").exists():
+        while (step == 1 and not stopping.is_set()) or (step == 4 and not (HERE / "go").exists()):
             time.sleep(0.01)
         job.save(step + 1)
     return "done"
@@ -25,16 +25,13 @@ def test_a_job_survives_a_deploy_and_a_kill_and_repeats_only_what_it_had_not_sav
     id = relay.enqueue(db, "long", 1)
     old = project.start()
     project.wait_for_notes(1, step=1)
-    old.process.terminate()
-    project.wait_until(lambda: project.count("heartbeat WHERE state = 'running'") == 0)
-    project.write("go-1")
-    assert old.wait() == 0
+    assert old.stop() == 0
 
     new = project.start()
     project.wait_for_notes(1, step=4)
     os.kill(project.worker_pids(new)[0], signal.SIGKILL)
     project.wait_for_notes(2, step=4)
-    project.write("go-4")
+    project.write("go")
     assert relay.result(db, id, wait=30).value == "done"
     assert [(note["step"], note["attempt"]) for note in project.notes()] == [
         (n, 1) for n in (0, 1, 2, 3, 4, 4, 5)

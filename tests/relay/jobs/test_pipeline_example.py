@@ -9,6 +9,9 @@ from pipeline import Engine, app
 import pool
 
 class Gated(Engine):
+    def __init__(self, stopping: pool.Stopping):
+        self.stopping = stopping
+
     def read(self, text):
         note(reading=text)
         while text == "slow" and not (HERE / "read").exists():
@@ -17,10 +20,10 @@ class Gated(Engine):
 
     def index(self, document, number):
         note(document=document, indexing=number)
-        while number == 2 and not (HERE / "index").exists():
+        while number == 2 and not self.stopping.is_set():
             time.sleep(0.01)
 
-app.override(Engine, Gated())
+app.override(Engine, factory=Gated)
 """
 
 
@@ -42,10 +45,7 @@ def test_documents_go_through_a_deploy_a_dead_page_and_a_cancel(project, db):
     halfway = documents.status(db, wanted)
     assert (halfway.state, halfway.progress) == ("running", 0.5)
 
-    old.process.terminate()
-    project.wait_until(lambda: project.count("heartbeat WHERE state = 'running'") == 0)
-    project.write("index")
-    assert old.wait() == 0
+    assert old.stop() == 0
     project.start()
 
     done = documents.status(db, wanted, wait=30)
