@@ -21,6 +21,7 @@ from relay.producer.columns import (
     headers_text,
     name_text,
     random_id,
+    topic_text,
 )
 from relay.producer.context import carried
 from relay.producer.context import on_enqueue as on_enqueue
@@ -111,11 +112,16 @@ async def aenqueue_many(
 
 
 class Waiting(TypedDict, total=False):
-    """Names a message, by one of `id` and `dedupe_key`."""
+    """Names a message, by one of `id` and `dedupe_key`. A tenant says whose dedupe key is meant."""
 
     id: UUID | str | None
     dedupe_key: Key | None
+    tenant: Key | None
     schema: str | None
+
+
+class Unwanted(Waiting, total=False):
+    topic: str | None
 
 
 class Replacement(Waiting, total=False):
@@ -128,7 +134,7 @@ class Replacement(Waiting, total=False):
     expires_at: datetime | None
 
 
-def cancel(connection: object, **waiting: Unpack[Waiting]) -> bool:
+def cancel(connection: object, **waiting: Unpack[Unwanted]) -> bool:
     """Cancel a message that is delayed, waiting or running. False means that it had already ended.
 
     A `dedupe_key` finds only a delayed one.
@@ -136,7 +142,7 @@ def cancel(connection: object, **waiting: Unpack[Waiting]) -> bool:
     return bool(run(connection, *_cancel(**waiting)))
 
 
-async def acancel(connection: object, **waiting: Unpack[Waiting]) -> bool:
+async def acancel(connection: object, **waiting: Unpack[Unwanted]) -> bool:
     """`cancel` on an async connection."""
     return bool(await arun(connection, *_cancel(**waiting)))
 
@@ -188,12 +194,14 @@ def _group(parts: Batch, then: Item) -> Columns:
 
 
 def _cancel(
-    id: UUID | str | None = None, dedupe_key: Key | None = None, schema: str | None = None
+    id: UUID | str | None = None,
+    dedupe_key: Key | None = None,
+    topic: str | None = None,
+    tenant: Key | None = None,
+    schema: str | None = None,
 ) -> tuple[Statement, Parameters]:
-    column, value = _identify(id, dedupe_key)
-    if column == "id":
-        return statements.select(schema or default_schema(), "{schema}.cancel({}::text::uuid)"), (value,)
-    return statements.delete_by_dedupe_key(schema or default_schema()), (value,)
+    by, parameters = _identify(id, dedupe_key, topic, tenant)
+    return statements.cancel(schema or default_schema(), by), parameters
 
 
 def _update(
@@ -201,19 +209,26 @@ def _update(
     payload: object,
     id: UUID | str | None = None,
     dedupe_key: Key | None = None,
+    tenant: Key | None = None,
     schema: str | None = None,
     **changes: Any,
 ) -> tuple[Statement, Parameters]:
     if unknown := changes.keys() - Replacement.__optional_keys__:
         raise TypeError(f"replace() takes no argument {min(unknown)!r}")
-    column, value = _identify(id, dedupe_key)
-    row = columns(topic, payload, **changes, context=None if changes.get("headers") is None else carried())
-    return statements.update(schema or default_schema(), column, *row), (*row.values(), value)
+    by, parameters = _identify(id, dedupe_key, topic, tenant)
+    if changes.get("headers") is not None:
+        changes |= {"tenant": tenant, "context": carried()}
+    row = columns(topic, payload, **changes)
+    return statements.update(schema or default_schema(), by, *row), (*row.values(), *parameters)
 
 
-def _identify(id: UUID | str | None, dedupe_key: Key | None) -> tuple[str, str]:
+def _identify(
+    id: UUID | str | None, dedupe_key: Key | None, topic: str | None, tenant: Key | None
+) -> tuple[str, Parameters]:
     if id is not None and dedupe_key is None:
-        return "id", given_id(id).hex
+        return "id", (given_id(id).hex,)
     if id is None and dedupe_key is not None:
-        return "dedupe_key", name_text(dedupe_key, "dedupe_key")
+        tenant = (carried() or {}).get("tenant") if tenant is None else tenant
+        scope = topic and topic_text(topic), None if tenant is None else name_text(tenant, "tenant")
+        return "dedupe_key", (name_text(dedupe_key, "dedupe_key"), *scope)
     raise InvalidMessage("Name the waiting message by its id or by its dedupe_key: one of the two.")

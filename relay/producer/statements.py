@@ -29,6 +29,10 @@ _VALUES = {
     "expires_in": "{}::text::float8 * interval '1 second'",
 }
 _COUNTED_FROM_NOW = {"delay": "deliver_at", "expires_in": "expires_at"}  # on the database's clock
+_FINDING = {
+    "id": "ARRAY[{}::text::uuid]",
+    "dedupe_key": "{schema}.delayed_with({}::text, {}::text, {}::text, {or_other_topic})",  # topic, tenant
+}
 _WAITING = "deliver_at > created_at"
 _TABLE = "{schema}.outbox"
 RETURNING_PID = " RETURNING pg_backend_pid()"
@@ -75,10 +79,9 @@ def select(schema: str, value: str) -> Statement:
     return _statement(schema, f"SELECT pg_backend_pid(), {value}", returns=True)
 
 
-@lru_cache(maxsize=256)
-def delete_by_dedupe_key(schema: str) -> Statement:
-    where = f"{_WAITING} AND dedupe_key = {_VALUES['dedupe_key']}"
-    return _statement(schema, f"DELETE FROM {_TABLE} WHERE {where}{RETURNING_PID}", returns=True)
+def cancel(schema: str, by: str) -> Statement:
+    ids = _FINDING[by].replace("{or_other_topic}", "false")
+    return select(schema, f"(SELECT bool_or({{schema}}.cancel(id)) FROM unnest({ids}) id)")
 
 
 @lru_cache(maxsize=256)
@@ -92,7 +95,7 @@ def update(schema: str, by: str, *names: str) -> Statement:
         soonest = "clock_timestamp(), created_at + interval '1 microsecond'"
         values["deliver_at"] = f"greatest({values['deliver_at']}, {soonest})"
     changes = ", ".join(f"{column} = {value}" for column, value in values.items())
-    where = f"{_WAITING} AND {by} = {_VALUES[by]}"
+    where = f"{_WAITING} AND id = ANY((SELECT {_FINDING[by].replace('{or_other_topic}', 'true')})::uuid[])"
     return _statement(schema, f"UPDATE {_TABLE} SET {changes} WHERE {where}{RETURNING_PID}", returns=True)
 
 

@@ -36,13 +36,11 @@ class DeadLetter:
 
 
 class LoneWorker(SerialWorker):
-    """It has no parent, so when it runs out of work it does the duties that may give it more."""
+    """It has no parent, so it also does the duties that may give it more work."""
 
     async def _round(self, caller: Caller) -> bool:
-        if await super()._round(caller):
-            return True
-        [has_swept] = await self._database.one("testing_sweep")
-        return has_swept or not await groups_at_rest(self._database)
+        [has_more] = await self._database.one("testing_sweep")
+        return await super()._round(caller) or has_more or not await groups_at_rest(self._database)
 
 
 class Outbox:

@@ -136,3 +136,26 @@ BEGIN
         WHERE r.definition ? 'track' AND owed.worker IS NOT NULL ORDER BY m.seq LIMIT wanted
     ) m LEFT JOIN job j ON j.message_id = m.id AND j.route = m.route_id AND j.seq = m.seq ORDER BY m.seq;
 END $$;
+
+-- The ids of the delayed messages with a dedupe key, which belongs to one topic and tenant. NULL for
+-- either means any, unless that leaves a choice. With `or_other_topic`, the topic is only preferred.
+CREATE OR REPLACE FUNCTION {schema}.delayed_with(its_dedupe_key text, its_topic text, its_tenant text, or_other_topic boolean)
+RETURNS uuid[] LANGUAGE plpgsql STABLE {pinned} AS $$
+DECLARE
+    ids uuid[];
+    scopes bigint;
+BEGIN
+    IF its_tenant IS NULL AND (its_topic IS NULL OR or_other_topic) AND NOT has_column_privilege('outbox', 'headers', 'SELECT') THEN
+        RETURN ARRAY(SELECT id FROM outbox WHERE deliver_at > created_at AND dedupe_key = its_dedupe_key);
+    END IF;
+    SELECT array_agg(id), count(DISTINCT (topic, tenant_in(headers))) INTO ids, scopes FROM outbox
+    WHERE deliver_at > created_at AND dedupe_key = its_dedupe_key AND topic = coalesce(its_topic, topic)
+        AND (its_tenant IS NULL OR tenant_in(headers) = tenant_in(jsonb_build_object('tenant', its_tenant)));
+    IF scopes > 1 THEN
+        RAISE cardinality_violation USING MESSAGE =
+            'delayed messages of several topics or tenants have that dedupe_key. Also give the topic and tenant, or use the id';
+    ELSIF scopes = 0 AND or_other_topic THEN
+        RETURN delayed_with(its_dedupe_key, NULL, its_tenant, false);
+    END IF;
+    RETURN ids;
+END $$;

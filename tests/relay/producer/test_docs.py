@@ -46,10 +46,11 @@ def engine_for(url, driver="psycopg"):
     )
 
 
-def test_the_python_examples_enqueue(db):
+def test_the_python_examples_enqueue(db, monkeypatch):
+    monkeypatch.setattr("relay.producer.context.hooks", [])
     db.execute("CREATE TABLE orders (id int, state text)")
     run_python("producers.md", conn=db, __name__=__name__)["app"].check()
-    assert topics(db) == ["order.paid", "cache.cleared", "order.paid", "order.paid"]
+    assert topics(db) == ["order.paid", "cache.cleared", "order.paid", "order.paid", "search.reindex"]
 
 
 def test_the_documented_privileges_are_enough(db):

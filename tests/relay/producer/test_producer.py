@@ -184,15 +184,15 @@ def test_a_connections_factories_and_pipeline_change_nothing(db, database_url):
     assert stored(db, "payload") == [(2,)]
 
 
-def test_only_a_waiting_message_is_cancelled(db):
-    ready = relay.enqueue(db, "ready", 1, dedupe_key="r")
+def test_a_dedupe_key_finds_only_a_delayed_message(db):
+    relay.enqueue(db, "ready", 1, dedupe_key="r")
     waiting = relay.enqueue(db, "by id", 1, delay=60)
     relay.enqueue(db, "by key", 1, delay=60, dedupe_key="d")
     relay.enqueue(db, "other", 1, delay=60, dedupe_key="e")
     assert relay.cancel(db, id=waiting)
     assert relay.cancel(db, dedupe_key="d")
     assert not relay.cancel(db, id=waiting)
-    assert not relay.cancel(db, id=ready)
+    assert not relay.cancel(db, dedupe_key="r")
     assert not relay.replace(db, "t", 2, dedupe_key="r")
     with pytest.raises(InvalidMessage, match="one of the two"):
         relay.cancel(db, id=None)
