@@ -14,6 +14,7 @@ from django.utils.module_loading import import_string
 from relay.app import App
 from relay.django.tasks import RelayBackend, changed, task_error, with_options
 from relay.errors import Reject
+from relay.hooks import LastAttempt
 from relay.jobs.job import Job
 from relay.message import Message
 
@@ -44,13 +45,13 @@ class Runner:
     def run(self, message: Message) -> object:
         return self._run(message, None)
 
-    def signal_failure(self, message: Message, dead: Any) -> None:
+    def signal_failure(self, message: Message, last: LastAttempt) -> None:
         """Once it is a dead letter, so that a retry is no failure, and a task that was killed is one."""
         try:
-            result = self._result(message, dead.attempts)
+            result = self._result(message, last.number)
         except (ImportError, Reject):  # there is no task to name
             return
-        result.errors.append(error := task_error(dead.error, dead.traceback))
+        result.errors.append(error := task_error(last.error, last.traceback))
         changed(result, status=TaskResultStatus.FAILED, finished_at=timezone.now())
         try:
             raise TaskFailed(error.traceback)
@@ -85,8 +86,9 @@ def add_routes(app: App, backend: RelayBackend) -> None:
 
     def add(topic: str, name: str, options: dict[str, Any]) -> None:
         run = runner.run_tracked if options.get("track", True) else runner.run
-        app.handler(topic, name=name, **options)(run)
-        app.after_dead(name)(runner.signal_failure)
+        options = {"name": name} | options
+        app.handler(topic, **options)(run)
+        app.after_dead(options["name"])(runner.signal_failure)
 
     for queue in sorted(backend.queues):
         add(backend.topic(queue), backend.route_name(queue), backend.options)

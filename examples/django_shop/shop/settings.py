@@ -10,8 +10,6 @@ DATABASES = {
         "ENGINE": "django.db.backends.postgresql",
         "NAME": address.pop("dbname"),
         "OPTIONS": address,
-        "CONN_MAX_AGE": 60,  # or each message opens a connection, as each request would
-        "CONN_HEALTH_CHECKS": True,
     }
 }
 INSTALLED_APPS = ["relay.django", "shop"]

@@ -1,5 +1,17 @@
 -- What applications ask about one message, by its id, in their own transactions.
 
+-- An `after_dead` function gets a copy with the message's id. It is no part of the message's own outcome,
+-- and must run even if the message is cancelled.
+CREATE OR REPLACE FUNCTION {schema}.is_epilogue(headers jsonb) RETURNS boolean LANGUAGE sql IMMUTABLE
+RETURN (headers ? 'relay-last-attempt') IS TRUE;
+
+CREATE OR REPLACE FUNCTION {schema}.own_seqs(wanted uuid) RETURNS bigint[] LANGUAGE plpgsql STABLE {pinned} AS $$
+DECLARE
+    seqs bigint[] := seqs_of(wanted);
+BEGIN
+    RETURN ARRAY(SELECT seq FROM message WHERE seq = ANY(seqs) AND NOT is_epilogue(headers));
+END $$;
+
 -- The places in the log at which the message may stand. The log has no index on ids, so it is searched
 -- only when neither the caller nor a record knows, and its newest rows first.
 CREATE OR REPLACE FUNCTION {schema}.likely_seqs(wanted uuid, known_seq bigint) RETURNS bigint[]
@@ -14,13 +26,15 @@ BEGIN
         IF EXISTS (SELECT FROM outbox WHERE deliver_at > created_at AND id = wanted) THEN
             RETURN seqs;
         END IF;
-        seqs := ARRAY(SELECT seq FROM (SELECT seq, id FROM message ORDER BY seq DESC LIMIT 2000) newest WHERE id = wanted);
+        seqs := ARRAY(
+            SELECT seq FROM (SELECT seq, id, is_copy FROM message ORDER BY seq DESC LIMIT 2000) newest
+            WHERE id = wanted AND NOT is_copy);
     END IF;
     -- In the last two cases a copy has taken over.
     IF seqs = '{}' OR EXISTS (SELECT FROM message WHERE seq = ANY(seqs) AND 0 = ANY(routes))
         OR EXISTS (SELECT FROM dropped WHERE id = wanted AND how = 'retried')
     THEN
-        RETURN seqs || seqs_of(wanted);
+        RETURN seqs || own_seqs(wanted);
     END IF;
     RETURN seqs;
 END $$;
@@ -116,10 +130,11 @@ BEGIN
         RETURN drop_rows(places, 'cancelled') > 0;
     END IF;
     places := ARRAY(
-        SELECT ctid FROM outbox o WHERE (deliver_at IS NULL OR deliver_at <= created_at) AND o.id = cancel.id FOR UPDATE);
+        SELECT ctid FROM outbox o WHERE (deliver_at IS NULL OR deliver_at <= created_at) AND o.id = cancel.id
+            AND NOT is_epilogue(headers) FOR UPDATE);
     cancelled := drop_rows(places, 'cancelled') > 0;
     RETURN (SELECT count(*) FILTER (WHERE cancel_message(seq)) > 0
-        FROM unnest(seqs_of(cancel.id)) seq WHERE NOT is_cancelled(seq)) OR cancelled;
+        FROM unnest(own_seqs(cancel.id)) seq WHERE NOT is_cancelled(seq)) OR cancelled;
 END $$;
 
 -- The messages that workers have in hand on tracked routes, oldest first.

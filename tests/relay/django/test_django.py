@@ -1,73 +1,13 @@
-"""The Django shop of examples/, with the files of docs/django.md added, in processes of its own."""
+"""Migrating, enqueueing, handlers and tests, on any version of Django."""
 
-import os
-import shutil
-import subprocess
-import sys
-import textwrap
 
-import django
 import psycopg
 import pytest
+from psycopg.conninfo import conninfo_to_dict
 
-from relay.store.schema import latest_version
-from tests.support.pages import ROOT, code_blocks
-
-needs_tasks = pytest.mark.skipif(
-    django.VERSION < (6,), reason="django.tasks needs Django 6, and so Python 3.12"
-)
-
-SCRIPT_START = """
-import asyncio, contextlib, datetime, django
-django.setup()
 import relay
-from django.core.management import call_command
-from django.db import connection, connections, transaction
-from shop.models import Order
-call_command("migrate", verbosity=0)
-"""
-
-
-class Shop:
-    def __init__(self, folder, url):
-        self.folder = shutil.copytree(ROOT / "examples" / "django_shop", folder)
-        inherited = {name: value for name, value in os.environ.items() if not name.startswith("RELAY_")}
-        self.environment = inherited | {
-            "SHOP_DATABASE_URL": url,
-            "DJANGO_SETTINGS_MODULE": "shop.settings",
-            "RELAY_WORKERS": "1",
-        }
-
-    def add(self, name, text):
-        with (self.folder / "shop" / name).open("a") as file:
-            file.write("\n" + textwrap.dedent(text))
-
-    def add_from_docs(self, *holding):
-        for block in code_blocks("django.md", "python"):
-            if any(text in block for text in holding):
-                self.add(block.split()[1].removeprefix("shop/"), block)
-
-    def python(self, *arguments, code=0):
-        done = subprocess.run(
-            [sys.executable, *arguments],
-            cwd=self.folder,
-            env=self.environment,
-            capture_output=True,
-            text=True,
-        )
-        assert done.returncode == code, done.stderr
-        return done
-
-    def script(self, text):
-        return self.python("-c", SCRIPT_START + textwrap.dedent(text))
-
-    def drain(self):
-        return self.python("manage.py", "relay", "run", "--until-empty")
-
-
-@pytest.fixture
-def shop(tmp_path, database_url):
-    return Shop(tmp_path / "project", database_url)
+from relay.store.schema import latest_version
+from tests.support.pages import ROOT
 
 
 def rows(db, query):
@@ -78,8 +18,8 @@ def test_each_version_of_the_schema_has_a_django_migration():
     assert len(list((ROOT / "relay" / "django" / "migrations").glob("0*.py"))) == latest_version()
 
 
-def test_the_shop_migrates_sells_and_invoices(tmp_path, empty_url):
-    shop = Shop(tmp_path / "project", empty_url)
+def test_the_shop_migrates_sells_and_invoices(new_shop, empty_url):
+    shop = new_shop
     shop.add_from_docs("def pay", "def ship")
     shop.script("""
         from django.test import Client
@@ -161,50 +101,225 @@ def test_another_kind_of_database_is_one_clear_line(shop):
     assert "needs PostgreSQL" in line
 
 
-@needs_tasks
-def test_tasks_commit_run_retry_and_wait(shop, db):
-    shop.add_from_docs("TASKS =", "def archive")
-    shop.add("settings.py", 'TASKS["default"]["OPTIONS"].update(backoff=0.01, max_attempts=2)')
+def test_migrate_registers_a_new_handler_before_any_worker_has_it(shop, db):
+    shop.python("manage.py", "migrate")
+    shop.add("relay_handlers.py", 'app.handler("order.*", name="audit")(lambda message: None)')
+    assert "audit" in shop.python("manage.py", "migrate").stdout
+    relay.enqueue(db, "order.paid", {})
+    db.execute("SELECT relay.intake(10, 60)")
+    assert ("audit",) in rows(db, "SELECT name FROM relay.run JOIN relay.route ON route.id = route")
+
+    shop.add("relay_handlers.py", 'app.handler("x", name="bad", timeout="soon")(lambda message: None)')
+    assert "routes were not registered" in shop.python("manage.py", "migrate", code=1).stderr
+    shop.add("settings.py", "RELAY_MIGRATE_ROUTES = False")
+    shop.python("manage.py", "migrate")
+
+
+def test_any_alias_gets_an_outbox_and_can_be_served(shop, empty_url):
+    name = conninfo_to_dict(empty_url)["dbname"]
+    shop.add("settings.py", f'DATABASES["other"] = DATABASES["default"] | {{"NAME": "{name}"}}')
+    shop.add("relay_handlers.py", 'app.handler("t", name="say")(lambda message: print(message.payload))')
+    shop.script("""
+        call_command("migrate", database="other", verbosity=0)
+        relay.enqueue(connections["other"], "t", "from the other")
+    """)
+    assert (
+        "from the other"
+        in shop.python("manage.py", "relay", "--database", "other", "run", "--until-empty").stdout
+    )
+
+
+def test_a_check_warns_that_psycopg2_is_no_longer_used(shop):
+    shop.add("../psycopg2.py", "")
+    assert "relay.W001" in shop.python("manage.py", "check").stderr
+    without = (
+        "import sys, runpy; sys.modules['psycopg2'] = None; runpy.run_path('manage.py', run_name='__main__')"
+    )
+    assert "no issues" in shop.python("-c", without, "check").stdout
+
+
+@pytest.mark.parametrize("max_age", [0, None])
+def test_each_attempt_finds_a_fresh_session_without_a_new_login(max_age, shop, db):
     shop.add(
-        "tasks.py",
+        "settings.py",
+        f'DATABASES["default"]["CONN_MAX_AGE"] = {max_age}; TIME_ZONE, USE_TZ = "Asia/Tokyo", False',
+    )
+    shop.add(
+        "relay_handlers.py",
         """
-        from django.tasks.signals import task_finished
+        from django.db import connection
+        from django.db.backends.signals import connection_created
 
-        @task(takes_context=True, queue_name="exports")
-        async def flaky(context, *, succeed_at):
-            if context.attempt != succeed_at:
-                raise OSError("not yet")
-            return context.task_result.id
+        def mark(connection, **_):
+            connection.cursor().execute("SET shop.mark = 'created'")
 
-        def record(task_result, **_):
-            if task_result.task.name == "flaky":
-                assert task_result.errors or task_result.return_value == task_result.id
-                Order.objects.create(total=task_result.kwargs["succeed_at"], state=task_result.status)
+        connection_created.connect(mark)
 
-        task_finished.connect(record)
+        @app.handler("t", max_attempts=1)
+        def careless(message):
+            with connection.cursor() as cursor:
+                cursor.execute(
+                    "SELECT pg_backend_pid(), current_setting('shop.mark'), current_setting('TimeZone'),"
+                    " (SELECT count(*) FROM pg_locks WHERE locktype = 'advisory' AND pid = pg_backend_pid())")
+                print(*cursor.fetchone())
+                cursor.execute("SET shop.mark = 'left'; SET TimeZone = 'UTC'; CREATE TEMP TABLE scratch ()")
+                cursor.execute("SELECT pg_advisory_lock(1)")
+                if message.payload == 3:
+                    cursor.execute("BEGIN")
         """,
     )
+    shop.environment["RELAY_THREADS"] = "1"
+    shop.script('relay.enqueue_many(connection, [relay.Outgoing("t", n, key="k") for n in range(1, 5)])')
+    pids, found = zip(*(line.split(" ", 1) for line in shop.drain().stdout.splitlines()), strict=True)
+    assert found == ("created Asia/Tokyo 0",) * 4
+    assert pids[0] == pids[1] == pids[2] != pids[3]
+
+
+TENANT_SETTINGS = """
+DATABASES["default"].update(ENGINE="django_tenants.postgresql_backend", CONN_MAX_AGE=None)
+DATABASE_ROUTERS = ["django_tenants.routers.TenantSyncRouter"]
+SHARED_APPS = ["django_tenants", "django.contrib.contenttypes", "relay.django", "customers"]
+TENANT_APPS = ["shop"]
+INSTALLED_APPS = SHARED_APPS + TENANT_APPS
+TENANT_MODEL, TENANT_DOMAIN_MODEL = "customers.Customer", "customers.Domain"
+"""
+
+
+def test_the_recipe_for_django_tenants_and_a_message_with_no_tenant(shop, db):
+    pytest.importorskip("django_tenants")
+    (shop.folder / "customers" / "migrations").mkdir(parents=True)
+    shop.add("../customers/migrations/__init__.py", "")
+    shop.add(
+        "../customers/models.py",
+        """
+        from django_tenants.models import DomainMixin, TenantMixin
+        class Customer(TenantMixin): pass
+        class Domain(DomainMixin): pass
+        """,
+    )
+    shop.add("settings.py", TENANT_SETTINGS)
+    shop.add(
+        "relay_handlers.py",
+        """
+        import asyncio
+        from asgiref.sync import sync_to_async
+        from django.db import connection
+
+        def schema():
+            with connection.cursor() as cursor:
+                cursor.execute("SELECT current_schema()")
+                return cursor.fetchone()[0]
+
+        @app.handler("careless")
+        def careless(message):
+            print("plain", schema())
+            connection.set_schema("acme")
+
+        arrived = []
+
+        @app.handler("async")
+        async def awaiting(message):
+            before = await sync_to_async(schema)()
+            await sync_to_async(lambda: connection.set_schema(message.payload))()
+            arrived.append(message)
+            while len(arrived) < 2:
+                await asyncio.sleep(0.01)
+            print("async", before, message.payload, await sync_to_async(schema)())
+
+        @app.handler("order")
+        def order(message):
+            Order.objects.create(total=message.payload)
+        """,
+    )
+    shop.environment["RELAY_THREADS"] = "1"
+    shop.environment["RELAY_ROUTES__AWAITING__CONCURRENCY"] = "2"
+    shop.python("manage.py", "makemigrations", "customers")
     shop.script("""
-        from shop.tasks import archive, flaky
-        first, second = (Order.objects.create(total=0).id for _ in "12")
-        with transaction.atomic():
-            archive.enqueue(second)
-            transaction.set_rollback(True)
-        archive.enqueue(first)
-        later = archive.using(run_after=datetime.datetime(2100, 1, 1, tzinfo=datetime.UTC))
-        later.enqueue(second)
-        assert relay.cancel(connection, id=later.enqueue(second).id)
-        flaky.enqueue(succeed_at=2)
-        asyncio.run(flaky.aenqueue(succeed_at=9))
-        no_task = {"task": "os.getpid", "args": [], "kwargs": {}}
-        relay.enqueue(connection, "django.tasks.default.default", no_task)
+        from customers.models import Customer
+        for name in "acme", "zenith":
+            Customer(schema_name=name).save(verbosity=0)
+        relay.enqueue_many(connection, [("careless", 1), ("careless", 2), ("async", "acme"), ("async", "zenith")])
+    """)
+    assert sorted(shop.drain().stdout.splitlines()) == [
+        *("async public acme acme", "async public zenith zenith", "plain public", "plain public")
+    ]
+
+    shop.add_from_docs("def carry_tenant", "def in_its_tenant")
+    shop.script("""
+        for total, name in enumerate(["acme", "zenith", "acme"]):
+            connection.set_schema(name)
+            relay.enqueue(connection, "order", total)
     """)
     shop.drain()
-    assert rows(db, "SELECT total, state FROM shop_order ORDER BY total, id") == [
-        *((0, "archived"), (0, "placed")),
-        *((2, "FAILED"), (2, "SUCCESSFUL"), (9, "FAILED"), (9, "FAILED")),
-    ]
-    assert rows(db, "SELECT count(*) FROM relay.outbox") == [(1,)]
-    dead = dict(rows(db, "SELECT name, error FROM relay.dead_letter JOIN relay.route ON route.id = route"))
-    assert "os.getpid is not a Django task" in dead["tasks_default_default"]
-    assert "not yet" in dead["tasks_default_exports"]
+    assert rows(db, "SELECT total FROM acme.shop_order ORDER BY 1") == [(0,), (2,)]
+    assert rows(db, "SELECT total FROM zenith.shop_order") == [(1,)]
+
+
+MORE_TESTS = """
+import relay
+from django.db import connection
+from django.test import TransactionTestCase
+from relay.django.worker import app
+
+@app.handler("job")
+async def job(message: relay.Message, job: relay.Job):
+    await job.asave(await Order.objects.acount())
+    return job.checkpoint
+
+@app.handler("once")
+def once(message: relay.Message, transaction: relay.Transaction):
+    transaction.execute("INSERT INTO shop_order (total, state) VALUES (1, 'once')")
+
+class Inside(TestCase):
+    def test_jobs_groups_and_time(self):
+        outbox, order = Outbox(), Order.objects.create(total=1)
+        outbox.assert_not_enqueued()
+        then = relay.Outgoing("order.shipping", {"id": order.id})
+        [id] = relay.enqueue_many(connection, [relay.Outgoing("job", 1, delay="1h")], then=then)
+        self.assertEqual(outbox.run_due(), [])
+        outbox.advance("2h")
+        self.assertEqual([attempt.route for attempt in outbox.run_due()], ["job", "ship"])
+        self.assertEqual(relay.result(connection, id).value, 1)
+
+    def test_a_handlers_own_transaction_is_refused(self):
+        relay.enqueue(connection, "once", 1)
+        with self.assertRaisesMessage(relay.RelayError, "TransactionTestCase"):
+            Outbox().run_due()
+
+class Committed(TransactionTestCase):
+    def test_it_runs_and_leaves_nothing(self):
+        with Outbox() as outbox:
+            relay.enqueue(connection, "once", 1)
+            outbox.run_due()
+        self.assertEqual(Order.objects.get().state, "once")
+        Outbox().assert_not_enqueued()
+"""
+
+
+def test_what_is_due_runs_inside_the_test_cases_transaction(shop, db):
+    shop.add_from_docs("def pay", "def ship", "class PayingTests")
+    shop.add("tests.py", MORE_TESTS)
+    assert "Ran 4 tests" in shop.python("manage.py", "test", "--noinput").stderr
+    assert rows(db, "SELECT FROM relay.outbox UNION ALL SELECT FROM relay.route") == []
+
+
+def test_the_fixture_watches_djangos_database_or_refuses(shop):
+    pytest.importorskip("pytest_django")
+    shop.add(
+        "../test_shop.py",
+        """
+        import django, pytest, relay
+        from django.db import connection
+        django.setup()
+
+        def test_it(relay_outbox):
+            relay.enqueue(connection, "refund.due", 1)
+            with pytest.raises(AssertionError):
+                relay_outbox.assert_not_enqueued("refund.*")
+            with pytest.raises(relay.RelayError, match="relay.django.testing.Outbox"):
+                relay.testing.Outbox(relay_outbox.app, "postgresql:///another")
+        """,
+    )
+    command = "-m", "pytest", "-q", "-p", "no:cacheprovider", "test_shop.py"
+    assert "1 passed" in shop.python(*command).stdout
+    assert "no test database" in shop.python(*command, "-p", "no:django", code=1).stdout

@@ -85,7 +85,7 @@ async def test_a_bad_definition_is_refused_or_reported_and_stops_no_other(start,
         with pytest.raises(relay.InvalidMessage, match=why):
             schedules.add(db, "bad", **bad)
     db.execute(
-        "SELECT relay.add_schedule('bad', cron => '61 * * * *'), relay.add_schedule('good', every => '1 year')"
+        "SELECT relay.add_schedule('bad', '61 * * * *'), relay.add_schedule('good', every => '1 year')"
     )
     host = await start()
     await tick(db, host)

@@ -134,9 +134,7 @@ def test_the_documented_schedules_fire_before_a_host_decides_that_it_is_empty(pr
     project.settings(code_blocks("schedules.md", "toml")[0] + '[routes.out]\nto = "stdout:"')
     project.app(code_blocks("schedules.md", "python")[0])
     project.drain()
-    show, fire = code_blocks("schedules.md", "sql")
-    assert len(project.db.execute(show).fetchall()) == 4
-    project.db.execute(fire)
+    assert project.count("schedule") == 4
     make_due(project.db)
     output = project.drain().stdout
     for expected in ('"export.due"', '{"currency":"NOK"}', "Reporting for 20", "Sweeping"):
@@ -188,7 +186,7 @@ def test_a_command_without_the_app_passes_over_the_settings_of_its_crons(tmp_pat
     assert not schedules_of(checked(tmp_path, '[schedules.sweep]\ntimezone = "Europe/Oslo"', app).setup)
 
 
-def test_a_host_with_no_schedules_or_sources_imports_none_of_their_code(tmp_path):
+def test_a_host_with_no_schedules_or_jobs_imports_none_of_their_code(tmp_path):
     script = "import relay, sys; relay.App().check(); print(*sys.modules)"
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
     modules = set(done.stdout.split())
@@ -197,5 +195,5 @@ def test_a_host_with_no_schedules_or_sources_imports_none_of_their_code(tmp_path
         "cronsim",
         "relay.schedules.definitions",
         "relay.schedules.timing",
-        "relay.sources.reader",
+        "relay.jobs.tracking",
     }
