@@ -2,6 +2,8 @@ from django.apps import AppConfig
 from django.core import checks
 from django.db.models.signals import post_migrate
 
+from relay.shadowing import refuse_another_pool
+
 
 class RelayConfig(AppConfig):
     name = "relay.django"
@@ -9,6 +11,7 @@ class RelayConfig(AppConfig):
     verbose_name = "Outbox relay"
 
     def ready(self) -> None:
+        refuse_another_pool()
         from relay.django.checks import check_driver
         from relay.django.deploying import after_migrate
 

@@ -238,7 +238,7 @@ def test_the_recipe_for_django_tenants_and_a_message_with_no_tenant(shop, db):
         from customers.models import Customer
         for name in "acme", "zenith":
             Customer(schema_name=name).save(verbosity=0)
-        relay.enqueue_many(connection, [("careless", 1), ("careless", 2), ("async", "acme"), ("async", "zenith")])
+            relay.enqueue_many(connection, [("careless", 1), ("async", name)])
     """)
     assert sorted(shop.drain().stdout.splitlines()) == [
         *("async public acme acme", "async public zenith zenith", "plain public", "plain public")
