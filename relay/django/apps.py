@@ -2,8 +2,6 @@ from django.apps import AppConfig
 from django.core import checks
 from django.db.models.signals import post_migrate
 
-from relay.shadowing import refuse_another_pool
-
 
 class RelayConfig(AppConfig):
     name = "relay.django"
@@ -11,7 +9,6 @@ class RelayConfig(AppConfig):
     verbose_name = "Outbox relay"
 
     def ready(self) -> None:
-        refuse_another_pool()
         from relay.django.checks import check_driver
         from relay.django.deploying import after_migrate
 

@@ -11,7 +11,7 @@ from psycopg import RawCursor, pq
 
 from relay.errors import RelayError
 from relay.producer.statements import default_schema
-from relay.store.schema import migrate
+from relay.shadowing import refuse_another_pool
 
 
 def outbox_alias() -> str:
@@ -49,6 +49,9 @@ def migrate_schema(apps: object, editor: Any) -> None:
     """What each of this app's migrations runs, on any alias. After `relay migrate` it finds nothing to do."""
     if editor.connection.vendor != "postgresql":
         return
+    refuse_another_pool()
+    from relay.store.schema import migrate
+
     editor.connection.ensure_connection()
     connection = editor.connection.connection
     factory, connection.cursor_factory = connection.cursor_factory, RawCursor

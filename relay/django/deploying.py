@@ -1,4 +1,4 @@
-"""Makes `manage.py migrate` do all that `relay migrate` does."""
+"""Makes `manage.py migrate` do all that `relay migrate` does. A web process loads none of that code."""
 
 import os
 from typing import Any
@@ -10,8 +10,7 @@ from django.db import connections, router
 from relay.django.database import database_url, is_testing, outbox_alias
 from relay.errors import RelayError
 from relay.producer.statements import default_schema
-from relay.store import schema
-from relay.store.connection import connect
+from relay.shadowing import refuse_another_pool
 
 WORKER_APP = "relay.django.worker:app"
 
@@ -23,6 +22,7 @@ def after_migrate(using: str, verbosity: int = 1, **signal: Any) -> None:
         return
     if not router.allow_migrate(using, "relay"):  # as in a tenant's own schema
         return
+    refuse_another_pool()
     from pool import StartError
 
     try:
@@ -39,6 +39,8 @@ def after_migrate(using: str, verbosity: int = 1, **signal: Any) -> None:
 def _deploy(alias: str) -> list[str]:
     from relay.cli.common import checked, load_app
     from relay.routing.routes import deploy
+    from relay.store import schema
+    from relay.store.connection import connect
 
     name = default_schema()
     with connect(database_url(alias)) as conn:

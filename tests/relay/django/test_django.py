@@ -1,6 +1,5 @@
 """Migrating, enqueueing, handlers and tests, on any version of Django."""
 
-
 import psycopg
 import pytest
 from psycopg.conninfo import conninfo_to_dict
@@ -323,3 +322,9 @@ def test_the_fixture_watches_djangos_database_or_refuses(shop):
     command = "-m", "pytest", "-q", "-p", "no:cacheprovider", "test_shop.py"
     assert "1 passed" in shop.python(*command).stdout
     assert "no test database" in shop.python(*command, "-p", "no:django", code=1).stdout
+
+
+def test_a_projects_own_pool_module_is_named_and_does_not_stop_its_web_process(shop):
+    shop.add("../pool.py", "")
+    shop.python("manage.py", "check")
+    assert "hides the package pool" in shop.python("manage.py", "relay", "status", code=1).stderr

@@ -9,6 +9,7 @@ from relay.cli import main
 from relay.django.database import database_url, share_database_url
 from relay.django.deploying import WORKER_APP
 from relay.errors import RelayError
+from relay.shadowing import refuse_another_pool
 
 
 class Command(BaseCommand):
@@ -21,6 +22,7 @@ class Command(BaseCommand):
 
     def handle(self, *_: Any, arguments: list[str], database: str | None, **options: Any) -> None:
         try:
+            refuse_another_pool()
             if database:
                 os.environ["RELAY_DATABASE_URL"] = database_url(database)
             share_database_url()
