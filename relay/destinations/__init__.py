@@ -2,6 +2,7 @@
 
 from relay import extras
 from relay.destination import Destination
+from relay.destinations.addresses import scheme_of
 
 ENTRY_POINT_GROUP = "relay.destinations"
 
@@ -13,8 +14,11 @@ _BUILT_IN = [
     ("kafka:Kafka", "kafka", "kafka kafkas"),
     ("sqs:Sqs", "aws", "sqs"),
     ("sns:Sns", "aws", "sns"),
+    ("kinesis:Kinesis", "aws", "kinesis"),
+    ("eventbridge:EventBridge", "aws", "eventbridge"),
     ("redis:RedisStreams", "redis", "redis rediss"),
     ("nats:JetStream", "nats", "nats natss"),
+    ("mqtt:Mqtt", "mqtt", "mqtt mqtts"),
 ]
 BUILT_IN = {scheme: (path, extra) for path, extra, schemes in _BUILT_IN for scheme in schemes.split()}
 
@@ -26,7 +30,7 @@ def is_endpoints(to: str) -> bool:
 
 def find(to: str) -> type[Destination]:
     """Raises ValueError, whose text never quotes the address."""
-    scheme = to.strip().partition(":")[0].lower()
+    scheme = scheme_of(to)
     if scheme not in BUILT_IN:
         return _plug_in(scheme)
     path, extra = BUILT_IN[scheme]

@@ -1,17 +1,15 @@
-"""What SQS and SNS share: credentials, the form of an entry, and batch calls with a result for each."""
+"""What the destinations on AWS share: credentials, and batch calls with a result for each entry."""
 
 import asyncio
-import json
 import logging
 import re
-from base64 import b64encode
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from hashlib import sha256
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 from boto3.session import Session
 from botocore.config import Config
@@ -19,29 +17,30 @@ from botocore.exceptions import BotoCoreError, ClientError
 
 from pool import Secret
 from relay.destinations.batches import within
-from relay.destinations.broker import Broker, dedupe_ids
-from relay.destinations.headers import escaped
-from relay.destinations.link import Answers, BrokerError, Link, Lost, Suspect
+from relay.destinations.broker import Broker
+from relay.destinations.link import Answers, BrokerError, Link, Lost, Postponed, Suspect
 from relay.destinations.network import TlsOptions, connecting, split_url
-from relay.errors import Reject
+from relay.errors import Reject, Unreachable
 from relay.message import Message
-from relay.options import RouteOptions
 
 logging.getLogger("botocore").setLevel(logging.WARNING)  # below that it logs payloads and signatures
 
+Errors = dict[int, tuple[str | None, str | None] | None]
+"""By an entry's place in its call: None if it was taken, or else AWS's code and words."""
+Call = Callable[[list[dict[str, Any]]], Errors]
+
 THREADS = 32
-MAX_ATTRIBUTES = 10
-MAX_BYTES = 1024 * 1024
-_has_illegal_text = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]").search
-_is_attribute = re.compile(r"(?i)(?!aws\.|amazon\.|relay-)[\w-]+(\.[\w-]+)*", re.ASCII).fullmatch
-_is_group = re.compile(r"[!-~]{1,128}").fullmatch
 _is_hopeless = re.compile(
-    r"(?i)InvalidMessageContents|BatchRequestTooLong|Parameter\w*: .*(too long|shorter than|longer than)"
+    r"(?i)InvalidMessageContents|BatchRequestTooLong|MalformedDetail"
+    r"|(Parameter|Validation|InvalidArgument)\w*: "
+    r".*(too long|shorter than|longer than|less than or equal|size)"
 ).search
-# The queue, the topic, the login or the service is gone, whatever the message.
+_is_denial = re.compile("AccessDenied|AuthorizationError").search
+_is_throttling = re.compile("Throttl|ThroughputExceeded|LimitExceeded|OverLimit|TooManyRequests").search
+# The target, its key, the login or the service is gone, whatever the message.
 _is_outage = re.compile(
-    "NonExistentQueue|QueueDoesNotExist|^NotFound|ExpiredToken|InvalidClientTokenId|UnrecognizedClient"
-    "|SignatureDoesNotMatch|InvalidSecurity|ServiceUnavailable"
+    "(?i)NonExistentQueue|QueueDoesNotExist|NotFound|ExpiredToken|InvalidClientTokenId|UnrecognizedClient|^Kms"
+    "|Signature|InvalidSecurity|ServiceUnavailable|RequestExpired|OptInRequired|NotAuthorizedForSource"
 ).search
 
 
@@ -51,6 +50,7 @@ class AwsOptions:
     endpoint_url: str | None = None
     access_key_id: str | None = None
     secret_access_key: Secret | None = None
+    session_token: Secret | None = None
     ca_file: Path | None = None
 
     def __post_init__(self) -> None:
@@ -65,7 +65,8 @@ class AwsOptions:
 
 def make_client(service: str, region: str | None, options: AwsOptions, *, connect: float, read: float) -> Any:
     """Blocks, since finding credentials may need the network. The client never retries by itself."""
-    session = Session(options.access_key_id, options.secret_access_key, region_name=options.region or region)
+    keys = options.access_key_id, options.secret_access_key, options.session_token
+    session = Session(*keys, region_name=options.region or region)
     config = Config(
         connect_timeout=connect,
         read_timeout=read,
@@ -78,130 +79,152 @@ def make_client(service: str, region: str | None, options: AwsOptions, *, connec
     return session.client(service, endpoint_url=options.endpoint_url, verify=verify, config=config)
 
 
-class AwsBroker(Broker):
-    """boto3 blocks, so each call runs on a thread."""
+class Target(NamedTuple):
+    """A queue, a topic, a stream or a bus."""
 
-    Options = AwsOptions
-    batch_size = 10
-    concurrency = THREADS * batch_size
+    name: str
+    account: str | None = None
+    region: str | None = None
+    arn: str | None = None
 
-    service: ClassVar[str]
-    body_field: ClassVar[str]
-    batch_bytes: ClassVar[int]
-
-    def __init__(self, name: str, route: RouteOptions, options: AwsOptions, target: str, region: str | None):
-        super().__init__(name, route, options)
-        self.place = f"{self.service.upper()} {target}"
-        self._fifo = target.endswith(".fifo")
-        self._region = region
-        self._dedupe_id = dedupe_ids(name)
-        self._client: Any = None
-
-    def find_target(self, client: Any) -> Callable[[list[dict[str, Any]]], Any]:
-        """Asks AWS for the queue or topic, and returns the call that sends entries to it."""
-        raise NotImplementedError
-
-    async def connect(self) -> Link:
-        link = _Calls(self)
-        async with connecting(self.place, self.patience, BotoCoreError, ClientError):
-            link.call = await asyncio.get_running_loop().run_in_executor(link.threads, self._connect)
-        return link
-
-    async def close(self) -> None:
-        await super().close()
-        if self._client:
-            self._client.close()
-
-    def _connect(self) -> Callable[[list[dict[str, Any]]], Any]:
-        self._client = self._client or make_client(
-            self.service, self._region, self.options, connect=self.patience, read=self.route.timeout
-        )
-        return self.find_target(self._client)
-
-    def entry(self, index: int, message: Message) -> "_Entry":
-        body, attributes = _body_and_attributes(message)
-        size = len(body.encode()) + sum(
-            len(f"{name}String{text}".encode()) for name, text in attributes.items()
-        )
-        if size > MAX_BYTES:
-            raise Reject(f"its {size} bytes are over {self.service.upper()}'s limit of {MAX_BYTES}")
-        typed = {name: {"DataType": "String", "StringValue": text} for name, text in attributes.items()}
-        fields = {"Id": str(index), self.body_field: body, "MessageAttributes": typed}
-        if self._fifo:
-            group = message.id_text if message.key is None else message.key
-            fields["MessageGroupId"] = group if _is_group(group) else sha256(group.encode()).hexdigest()
-            fields["MessageDeduplicationId"] = self._dedupe_id(message)
-        return _Entry(index, size, fields)
+    @classmethod
+    def parse(cls, address: str, service: str, kind: str, name: str) -> Self | None:
+        """From its name or its ARN, in which `kind` goes before the name."""
+        arn = rf"arn:[a-z-]+:{service}:(?P<region>[a-z0-9-]+):(?P<account>\d{{12}}):{kind}"
+        if match := re.fullmatch(rf"\w+:(//)?(?P<whole>({arn})?(?P<name>{name}))/?", address, re.ASCII):
+            return cls(match["name"], match["account"], match["region"], match["region"] and match["whole"])
+        return None
 
 
-class _Entry(NamedTuple):
-    position: int
+class Entry(NamedTuple):
     size: int
     fields: dict[str, Any]
 
 
+class AwsBroker(Broker):
+    """boto3 blocks, so each call runs on a thread."""
+
+    Options: ClassVar[type[Any]] = AwsOptions
+    batch_size = 10
+    concurrency = THREADS * batch_size
+
+    service: ClassVar[str]
+    title: ClassVar[str]
+    max_bytes: ClassVar[int] = 1024 * 1024
+    batch_bytes: ClassVar[int] = 1024 * 1024
+
+    def parse(self, address: str) -> Target:
+        raise NotImplementedError
+
+    def entry(self, message: Message) -> Entry:
+        """May raise `Reject`."""
+        raise NotImplementedError
+
+    def find_target(self, client: Any) -> Call:
+        """Asks AWS for the target, and returns the call that sends entries to it."""
+        raise NotImplementedError
+
+    def configure(self, address: str, options: Any) -> None:
+        self.target = self.parse(address)
+        self.place = f"{self.title} {self.target.name}"
+
+    async def connect(self) -> Link:
+        link = _Calls(self)
+        async with connecting(self.place, self.patience, BotoCoreError, ClientError):
+            try:
+                await asyncio.get_running_loop().run_in_executor(link.threads, link.connect)
+            except BaseException:
+                await link.close()
+                raise
+        return link
+
+
 class _Calls(Link):
-    call: Callable[[list[dict[str, Any]]], Any]
+    """Has a client of its own, since boto3 looks for credentials only when it makes one."""
 
     def __init__(self, broker: AwsBroker) -> None:
         super().__init__()
         self.threads = ThreadPoolExecutor(THREADS, thread_name_prefix="relay-aws")
         self._broker = broker
+        self._client: Any = None
+
+    def connect(self) -> None:
+        broker = self._broker
+        seconds = {"connect": broker.patience, "read": broker.route.timeout}
+        self._client = make_client(broker.service, broker.target.region, broker.options, **seconds)
+        self._call = broker.find_target(self._client)
 
     async def publish(self, messages: Sequence[Message], answers: Answers) -> None:
-        entries = []
+        broker, entries = self._broker, []
         for index, message in enumerate(messages):
             try:
-                entries.append(self._broker.entry(index, message))
+                if (entry := broker.entry(message)).size > broker.max_bytes:
+                    raise Reject(
+                        f"its {entry.size} bytes are over {broker.title}'s limit of {broker.max_bytes}"
+                    )
+                entries.append((index, entry))
             except Reject as error:
                 answers.give(index, error)
-        groups = within(self._broker.batch_bytes, entries, lambda entry: entry.size)
-        await asyncio.gather(*(self._send(group, answers) for group in groups))
-        answers.give_rest(BrokerError(f"{self._broker.place} gave no result for it"))
+        groups = within(broker.batch_bytes, entries, lambda numbered: numbered[1].size)
+        await asyncio.gather(*(self._send(dict(group), answers) for group in groups))
+        answers.give_rest(BrokerError(f"{broker.place} gave no result for it"))
 
     async def close(self) -> None:
         self.threads.shutdown(wait=False, cancel_futures=True)
+        if self._client:
+            self._client.close()
 
-    async def _send(self, entries: list[_Entry], answers: Answers) -> None:
-        place = self._broker.place
-        call = partial(self.call, [entry.fields for entry in entries])
+    async def _send(self, entries: dict[int, Entry], answers: Answers) -> None:
+        place, indexes = self._broker.place, list(entries)
+        call = partial(self._call, [entry.fields for entry in entries.values()])
         try:
-            reply = await asyncio.get_running_loop().run_in_executor(self.threads, call)
+            errors = await asyncio.get_running_loop().run_in_executor(self.threads, call)
         except BotoCoreError as error:
             self.lose(Lost(f"{place}: {error}"))
-            return
         except ClientError as error:
-            cause = error.response.get("Error", {})
-            failure = _refusal(place, cause)
-            if _is_outage(str(cause.get("Code"))):
-                self.lose(Lost(str(failure)))
-            for entry in entries:
-                answers.give(entry.position, Suspect(failure) if isinstance(failure, Reject) else failure)
+            failure = _refusal_of_call(place, error)
+            for index in indexes:
+                answers.give(index, failure)
+            if isinstance(failure, Unreachable) and not _is_throttling(str(failure)):
+                self.lose(Lost(str(failure)))  # the next link finds the target and the credentials afresh
         else:
-            for sent in reply.get("Successful", ()):
-                answers.give(int(sent["Id"]), None)
-            for refused in reply.get("Failed", ()):
-                answers.give(int(refused["Id"]), _refusal(place, refused))
+            for n, refused in errors.items():
+                answers.give(indexes[n], refused and _refusal(place, *refused))
 
 
-def _refusal(place: str, error: dict[str, Any]) -> Exception:
-    text = f"{error.get('Code')}: {error.get('Message', '')}"
-    return (Reject if _is_hopeless(text) else BrokerError)(f"{place} refused it: {text}")
+@contextmanager
+def unless_denied() -> Iterator[None]:
+    """A role that may only send is refused a look at its target, which still shows that AWS answers."""
+    try:
+        yield
+    except ClientError as error:
+        code = str(error.response.get("Error", {}).get("Code"))
+        if not (_is_denial(code) or _is_throttling(code)):
+            raise
 
 
-def _body_and_attributes(message: Message) -> tuple[str, dict[str, str]]:
-    """A body or an attribute must be text that XML allows, and must not be empty."""
-    attributes = {"relay-id": message.id_text, "relay-topic": escaped(message.topic)}
-    if message.key:
-        attributes["relay-key"] = escaped(message.key)
-    if not message.body:
-        body, attributes["relay-encoding"] = "-", "empty"
-    elif message.binary or _has_illegal_text(body := message.body.decode()):
-        body, attributes["relay-encoding"] = b64encode(message.body).decode(), "base64"
-    headers = message.headers
-    if len(attributes) + len(headers) <= MAX_ATTRIBUTES and all(
-        len(name) <= 256 and _is_attribute(name) and value and not _has_illegal_text(value)
-        for name, value in headers.items()
-    ):
-        return body, attributes | headers
-    return body, attributes | {"relay-headers": json.dumps(headers)}
+def errors_in_order(results: list[dict[str, Any]], *, proof: str) -> Errors:
+    """For a reply with one result for each entry, in which one that was taken has the field `proof`."""
+    return {
+        n: None if result.get(proof) else (result.get("ErrorCode"), result.get("ErrorMessage"))
+        for n, result in enumerate(results)
+    }
+
+
+def _refusal(place: str, code: str | None, words: str | None) -> Exception:
+    cause = f"{code}: {words or ''}"
+    text, code = f"{place} refused it: {cause}", str(code)
+    if _is_throttling(code):
+        return Postponed(text)
+    if _is_outage(code) or _is_denial(code):
+        return Unreachable(text)
+    return (Reject if _is_hopeless(cause) else BrokerError)(text)
+
+
+def _refusal_of_call(place: str, error: ClientError) -> Exception:
+    cause = error.response.get("Error", {})
+    status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 400)
+    failure = _refusal(place, cause.get("Code"), cause.get("Message"))
+    if isinstance(failure, Postponed | Unreachable) or status >= 500 or status in (401, 403, 429):
+        return Unreachable(str(failure))
+    return Suspect(failure)

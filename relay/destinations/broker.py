@@ -4,10 +4,13 @@ import asyncio
 import logging
 from collections import deque
 from collections.abc import Callable, Coroutine, Sequence
+from functools import cache, partial
 from hashlib import sha256
 from typing import Any
 
+from pool import current
 from relay.destination import Destination
+from relay.destinations.addresses import canonical
 from relay.destinations.link import Answers, BrokerError, Link, Lost, Result, Suspect
 from relay.destinations.network import connect_timeout
 from relay.errors import Unreachable
@@ -19,13 +22,16 @@ log = logging.getLogger(__name__)
 CLOSE_SECONDS = 0.5
 # Ending a little before the route's timeout saves the acknowledgements that a cancelled call would lose.
 SHARE_OF_TIMEOUT = 0.9
+SLOW_BATCH_SECONDS = 0.05
+"""From then on, each message of a batch is settled as its answer arrives."""
 
 
 class Broker(Destination):
-    """A subclass implements `connect`. All batches share the link that it returns."""
+    """A subclass implements `configure` and `connect`. All batches share the link that the latter returns."""
 
     concurrency = 1000
     batch_size = 125
+    reports_early = True
 
     def __init__(self, name: str, route: RouteOptions, options: Any) -> None:
         super().__init__(name, route, options)
@@ -34,12 +40,19 @@ class Broker(Destination):
         self._shared, self._alone, self._probe = (_Line(self.connect) for _ in range(3))
         self._one_at_a_time = asyncio.Lock()
         self._culprits: deque[str] = deque(maxlen=100)
+        self._as_given = self._in_use = route.to, options
+        self.configure(canonical(route.to), options)
+
+    def configure(self, address: str, options: Any) -> None:
+        """Checks the settings, raising ValueError. Called again when a secret's file has changed."""
+        raise NotImplementedError
 
     async def connect(self) -> Link:
         """Returns once the broker has answered, or raises `Unreachable` within `patience` seconds."""
         raise NotImplementedError
 
     async def send_batch(self, messages: Sequence[Message]) -> Sequence[Result]:
+        self._follow_settings()
         deadline = asyncio.get_running_loop().time() + self.route.timeout * SHARE_OF_TIMEOUT
         together = [m for m in messages if m.attempt == 1 or m.id_text not in self._culprits]
         first = await self._publish(self._shared, together, deadline)
@@ -58,6 +71,22 @@ class Broker(Destination):
 
     async def close(self) -> None:
         await asyncio.gather(self._shared.close(), self._alone.close(), self._probe.close())
+
+    def _follow_settings(self) -> None:
+        address, options = self._as_given
+        if (now := (current(address), current(options))) == self._in_use:
+            return
+        try:
+            self.configure(canonical(now[0]), now[1])
+        except ValueError as error:
+            raise Unreachable(f"its settings have changed, and {error}") from None
+        self._in_use, self.options = now, now[1]
+        for line in self._shared, self._alone, self._probe:
+            line.renew()
+
+    def _report_if_final(self, messages: Sequence[Message], index: int, result: Result) -> None:
+        if not isinstance(result, Lost | Suspect):
+            self.report(messages[index], result)
 
     async def _publish_alone(self, message: Message, deadline: float) -> Result:
         async with self._one_at_a_time:
@@ -81,6 +110,8 @@ class Broker(Destination):
         answers = Answers(len(messages))
         link.waiting.add(answers)
         publishing = asyncio.create_task(_start(link, messages, answers))
+        watcher = partial(self._report_if_final, messages)
+        slow = asyncio.get_running_loop().call_later(SLOW_BATCH_SECONDS, answers.watch, watcher)
         try:
             async with asyncio.timeout_at(deadline):
                 while not (await asyncio.wait([answers.complete], timeout=self.patience))[0]:
@@ -93,6 +124,7 @@ class Broker(Destination):
             line.drop(link)
             raise
         finally:
+            slow.cancel()
             link.waiting.discard(answers)
             if not link.open:
                 publishing.cancel()
@@ -102,10 +134,14 @@ class Broker(Destination):
         return BrokerError(f"the broker did not acknowledge within the timeout of {self.route.timeout:g} s")
 
 
-def dedupe_ids(route_name: str) -> Callable[[Message], str]:
-    """Ids that a repeat keeps, and that a replay, another route and another outbox do not share."""
-    route = sha256(route_name.encode()).hexdigest()[:8]
-    return lambda message: f"{message.id_text}.{message.seq}.{route}"
+def dedupe_id(route_name: str, message: Message) -> str:
+    """One that a repeat keeps, and that a replay, another route and another outbox do not share."""
+    return f"{message.id_text}.{message.seq}.{_short_hash(route_name)}"
+
+
+@cache
+def _short_hash(text: str) -> str:
+    return sha256(text.encode()).hexdigest()[:8]
 
 
 async def _start(link: Link, messages: Sequence[Message], answers: Answers) -> None:
@@ -144,12 +180,16 @@ class _Line:
             self._closing.add(closing)
             closing.add_done_callback(self._closing.discard)
 
+    def renew(self) -> None:
+        """What was unanswered is sent again on the next link."""
+        if self._link:
+            self.drop(self._link)
+
     async def close(self) -> None:
         if connecting := self._connecting:
             connecting.cancel()
             await asyncio.wait([connecting], timeout=CLOSE_SECONDS)
-        if self._link:
-            self.drop(self._link)
+        self.renew()
         await asyncio.gather(*self._closing)
 
     def _connected(self, task: asyncio.Task[Link]) -> None:

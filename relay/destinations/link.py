@@ -1,8 +1,9 @@
 """One connection to a broker, and the broker's answers to what was published on it."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+from relay.errors import Snooze
 from relay.message import Message
 
 Result = BaseException | None
@@ -15,6 +16,12 @@ class BrokerError(Exception):
 
 class Lost(BrokerError):
     """The connection ended before the broker answered."""
+
+
+class Postponed(Snooze):
+    """A part of the broker, such as a partition, cannot take messages for now. It uses no attempt."""
+
+    is_fault = True
 
 
 class Suspect(BrokerError):
@@ -32,13 +39,23 @@ class Answers:
         self.results: list[Result] = [_UNANSWERED] * count
         self.complete: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._missing = count
+        self._watcher: Callable[[int, Result], None] | None = None
 
     def give(self, index: int, result: Result) -> None:
         if self.results[index] is _UNANSWERED:
             self.results[index] = result
             self._missing -= 1
+            if self._watcher:
+                self._watcher(index, result)
             if not self._missing:
                 self.complete.set_result(None)
+
+    def watch(self, watcher: Callable[[int, Result], None]) -> None:
+        """It is told of each result: those that are in, and the rest as they come."""
+        self._watcher = watcher
+        for index, result in enumerate(self.results):
+            if result is not _UNANSWERED:
+                watcher(index, result)
 
     def give_rest(self, error: BaseException) -> None:
         if self._missing:

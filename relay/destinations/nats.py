@@ -2,13 +2,17 @@
 
 import asyncio
 import re
+from base64 import b64encode
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote
+from uuid import uuid4
 
+import nkeys  # type: ignore[import-untyped]
 import orjson
 from nats.aio.client import Client
 from nats.aio.msg import Msg
@@ -16,20 +20,23 @@ from nats.errors import Error as NatsError
 from nats.errors import NoServersError
 from nats.js.errors import NotFoundError
 
-from relay.destinations.broker import Broker, dedupe_ids
+from relay.destinations.addresses import split_cluster_url
+from relay.destinations.broker import Broker, dedupe_id
 from relay.destinations.headers import ascii_headers, escaped
 from relay.destinations.link import Answers, BrokerError, Link, Lost, Result
-from relay.destinations.network import TlsOptions, connecting, describe, split_cluster_url
+from relay.destinations.network import TlsOptions, connecting, describe
 from relay.destinations.template import Template, template
-from relay.errors import Reject
+from relay.errors import Reject, Unreachable
 from relay.message import Message
-from relay.options import RouteOptions
 
 EXAMPLE = "nats://user:password@host:4222,other:4222"
 TOO_LARGE = (10054, 10097)  # JetStream's codes for a message and for its headers
+# Its codes for an account's limits, a lost quorum, the server's limits, a full stream and being switched off.
+CANNOT_STORE = (10002, 10008, 10023, 10028, 10039, 10047, 10076, 10077)
 MAX_SUBJECT_BYTES = 3000  # the server hangs up on a command line over 4 kB
 SILENCE_SECONDS = 1.0
 _is_subject = re.compile(r"[^\s.*>\x00-\x1f]+(\.[^\s.*>\x00-\x1f]+)*").fullmatch
+_find_credential = re.compile(r"-{3,}BEGIN [\w ]*(JWT|SEED)-{3,}\s+([\w.=-]+)\s").findall
 _is_reserved = re.compile(r"nats-.*|status|description").fullmatch
 
 
@@ -37,19 +44,24 @@ _is_reserved = re.compile(r"nats-.*|status|description").fullmatch
 class NatsOptions(TlsOptions):
     subject: str = "{topic}"
     credentials_file: Path | None = None
+    inbox_prefix: str = "_INBOX"
 
 
 class JetStream(Broker):
     Options = NatsOptions
 
-    def __init__(self, name: str, route: RouteOptions, options: NatsOptions) -> None:
-        super().__init__(name, route, options)
-        self._settings = client_settings(route.to, options)
+    def configure(self, address: str, options: NatsOptions) -> None:
+        client_settings(address, options)
+        self._address = address
         self._subject = template("subject", options.subject)
 
     async def connect(self) -> Link:
-        link = _Publisher(self._checked_subject, dedupe_ids(self.name))
-        await link.connect(self._settings, self.patience)
+        try:
+            settings = client_settings(self._address, self.options)  # reads the credentials file again
+        except ValueError as error:
+            raise Unreachable(str(error)) from None
+        link = _Publisher(self._checked_subject, partial(dedupe_id, self.name), self.options)
+        await link.connect(settings, self.patience)
         return link
 
     def _checked_subject(self, message: Message) -> str:
@@ -62,11 +74,14 @@ class JetStream(Broker):
         return subject
 
 
-def client_settings(url: str | None, options: NatsOptions) -> dict[str, Any]:
+def client_settings(url: str, options: NatsOptions) -> dict[str, Any]:
     """Arguments for `nats.connect`. Raises ValueError."""
     parts, servers = split_cluster_url(url, EXAMPLE)
     options.check_tls(in_use=parts.scheme == "natss")
     settings: dict[str, Any] = {"servers": [f"nats://{server}" for server in servers], "name": "outbox-relay"}
+    if not _is_subject(options.inbox_prefix):
+        raise ValueError("inbox_prefix must be words joined by dots, without * or >")
+    settings["inbox_prefix"] = options.inbox_prefix
     if parts.scheme == "natss":
         settings["tls"] = options.tls_context()
     if parts.password is not None:
@@ -74,23 +89,49 @@ def client_settings(url: str | None, options: NatsOptions) -> dict[str, Any]:
     elif parts.username:
         settings["token"] = unquote(parts.username)
     if options.credentials_file:
-        if not options.credentials_file.is_file():
-            raise ValueError(f"credentials_file {options.credentials_file} does not exist")
-        settings["user_credentials"] = str(options.credentials_file)
+        settings |= _credentials(options.credentials_file)
     return settings
+
+
+def _credentials(path: Path) -> dict[str, Any]:
+    """The client's own reader keeps a line's CR, and loops for ever on a file that has no JWT."""
+    try:
+        found = dict(_find_credential(path.read_text("utf-8-sig", "replace")))
+        jwt, keys = found["JWT"].encode(), nkeys.from_seed(bytearray(found["SEED"].encode()))
+        keys.sign(b"")
+    except OSError as error:
+        raise ValueError(f"credentials_file {path} cannot be read: {describe(error)}") from None
+    except KeyError as part:
+        raise ValueError(
+            f"credentials_file {path} has no {part.args[0]}. Give a user's .creds file"
+        ) from None
+    except (nkeys.NkeysError, ValueError):
+        raise ValueError(f"credentials_file {path} has a seed that is not valid") from None
+    return {"user_jwt_cb": lambda: jwt, "signature_cb": lambda nonce: b64encode(keys.sign(nonce.encode()))}
+
+
+class _Sent(NamedTuple):
+    answers: Answers
+    position: int
+    subject: str
+    body: bytes
+    headers: dict[str, str]
+    is_second_try: bool = False
 
 
 class _Publisher(Link):
     """Publishes with a reply subject and reads the replies, which spares a future for each message."""
 
-    def __init__(self, subject: Template, dedupe_id: Callable[[Message], str]) -> None:
+    def __init__(self, subject: Template, dedupe_id: Callable[[Message], str], options: NatsOptions) -> None:
         super().__init__()
         self._subject = subject
         self._dedupe_id = dedupe_id
         self._client = Client()
-        self._inbox = self._client.new_inbox()
+        self._has_one_subject = "{" not in options.subject
+        self._inbox = f"{options.inbox_prefix}.{uuid4().hex}"
         self._count = 0
-        self._unanswered: dict[str, tuple[Answers, int, str]] = {}
+        self._unanswered: dict[str, _Sent] = {}
+        self._denied_inbox: Unreachable | None = None
         self._last_error: Exception = NoServersError()
 
     async def connect(self, settings: dict[str, Any], seconds: float) -> None:
@@ -105,6 +146,9 @@ class _Publisher(Link):
                     closed_cb=self._closed,
                 )
                 await self._client.subscribe(f"{self._inbox}.*", cb=self._answered)
+                await self._client.flush()  # a refusal of the subscription comes before this answer
+                if self._denied_inbox:
+                    raise self._denied_inbox
             except BaseException as error:
                 with suppress(Exception):
                     await self._client.close()
@@ -117,13 +161,7 @@ class _Publisher(Link):
             except Reject as error:
                 answers.give(index, error)
                 continue
-            self._count += 1
-            reply = f"{self._inbox}.{self._count}"
-            self._unanswered[reply] = answers, index, subject
-            try:
-                await self._client.publish(subject, message.body, reply, headers)
-            except (NatsError, OSError) as error:
-                self.lose(Lost(f"the connection to NATS was lost: {describe(error)}"))
+            await self._send(_Sent(answers, index, subject, message.body, headers))
             if not self.open:
                 return
         if not (await asyncio.wait([answers.complete], timeout=SILENCE_SECONDS))[0]:
@@ -131,6 +169,19 @@ class _Publisher(Link):
 
     async def close(self) -> None:
         await self._client.close()
+
+    async def _send(self, sent: _Sent) -> None:
+        self._count += 1
+        reply = f"{self._inbox}.{self._count}"
+        self._unanswered[reply] = sent
+        try:
+            await self._client.publish(sent.subject, sent.body, reply, sent.headers)
+        except (NatsError, OSError) as error:
+            self.lose(Lost(f"the connection to NATS was lost: {describe(error)}"))
+
+    def _of_subject(self, text: str) -> Exception:
+        """Where all messages have the same subject, its fault is the whole route's."""
+        return (Unreachable if self._has_one_subject else BrokerError)(text)
 
     def _headers(self, message: Message) -> dict[str, str]:
         headers = ascii_headers(message.headers, _is_reserved) if message.headers else {}
@@ -149,50 +200,63 @@ class _Publisher(Link):
 
     async def _fail_subjects_without_stream(self, answers: Answers) -> None:
         """The server says so by itself only when no plain subscriber listens to the subject either."""
-        for subject in {subject for owner, _, subject in self._unanswered.values() if owner is answers}:
+        for subject in {sent.subject for sent in self._unanswered.values() if sent.answers is answers}:
             try:
                 await self._client.jetstream().find_stream_name_by_subject(subject)
             except NotFoundError:
-                self._fail(subject.__eq__, _no_stream(subject))
+                self._fail(subject.__eq__, self._of_subject(_no_stream(subject)))
             except NatsError:  # this user may not ask
                 return
 
     def _fail(self, has_subject: Callable[[str], bool], error: Exception) -> None:
-        for reply, (answers, index, subject) in list(self._unanswered.items()):
-            if has_subject(subject):
+        for reply, sent in list(self._unanswered.items()):
+            if has_subject(sent.subject):
                 del self._unanswered[reply]
-                answers.give(index, error)
+                sent.answers.give(sent.position, error)
 
     async def _answered(self, reply: Msg) -> None:
         try:
-            answer = orjson.loads(reply.data) if reply.data else None
+            answer: Any = orjson.loads(reply.data) if reply.data else None
         except ValueError:
             return
         from_stream = isinstance(answer, dict) and "stream" in answer and "seq" in answer
         no_listener = reply.headers and reply.headers.get("Status") == "503"
         # Any plain subscriber may reply as well, and that says nothing of the stream.
-        if (from_stream or no_listener) and (sent := self._unanswered.pop(reply.subject, None)):
-            answers, index, subject = sent
-            answers.give(index, _result(answer, subject))
+        if not ((from_stream or no_listener) and (sent := self._unanswered.pop(reply.subject, None))):
+            return
+        if not from_stream:
+            sent.answers.give(sent.position, self._of_subject(_no_stream(sent.subject)))
+        elif answer.get("duplicate") and not answer["seq"] and not sent.is_second_try:
+            # A replicated stream remembers the id of a message that it refused, and has not stored it.
+            headers = sent.headers | {"Nats-Msg-Id": uuid4().hex}
+            await self._send(sent._replace(headers=headers, is_second_try=True))
+        else:
+            sent.answers.give(sent.position, _result(answer))
 
     async def _failed(self, error: Exception) -> None:
         self._last_error = error
         if denied := re.search(r'permissions violation for publish to "(.*)"', str(error), re.IGNORECASE):
-            refusal = BrokerError(f"this NATS user may not publish to {denied[1]!r}")
+            refusal = self._of_subject(f"this NATS user may not publish to {denied[1]!r}")
             self._fail(lambda subject: subject.lower() == denied[1].lower(), refusal)  # the client lowers it
+        elif "permissions violation for subscription" in str(error).lower():
+            self._denied_inbox = Unreachable(
+                f"this NATS user may not subscribe to {self._inbox.rpartition('.')[0]}.>, where "
+                "acknowledgements arrive. Allow that, or set inbox_prefix to what it may subscribe to."
+            )
+            self.lose(self._denied_inbox)
 
     async def _closed(self) -> None:
         self.lose(Lost(f"the connection to NATS was lost: {self._client.last_error}"))
 
 
-def _result(answer: Any, subject: str) -> Result:
-    if answer is None:
-        return _no_stream(subject)
+def _result(answer: dict[str, Any]) -> Result:
     if error := answer.get("error"):
-        kind = Reject if error.get("err_code") in TOO_LARGE else BrokerError
-        return kind(f"JetStream refused it: {error.get('description')}")
-    return None
+        code, text = error.get("err_code"), f"JetStream refused it: {error.get('description')}"
+        if code in CANNOT_STORE and "per subject" not in text:
+            return Unreachable(text)
+        return (Reject if code in TOO_LARGE else BrokerError)(text)
+    return None if answer["seq"] else BrokerError("JetStream answered, but gave it no sequence number")
 
 
-def _no_stream(subject: str) -> BrokerError:
-    return BrokerError(f"no JetStream stream takes the subject {subject!r}")
+def _no_stream(subject: str) -> str:
+    return f"no JetStream stream takes the subject {subject!r}"

@@ -3,9 +3,11 @@
 import asyncio
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
+from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import urlencode
 
 import pika
 from pika.adapters.asyncio_connection import AsyncioConnection
@@ -13,6 +15,7 @@ from pika.channel import Channel
 from pika.exceptions import ChannelClosedByBroker, ShortStringTooLong
 from pika.spec import Basic
 
+from relay.destinations.addresses import query_of
 from relay.destinations.broker import Broker
 from relay.destinations.headers import folded, unicode_headers
 from relay.destinations.link import Answers, BrokerError, Link, Lost, Suspect
@@ -20,12 +23,15 @@ from relay.destinations.network import TlsOptions, connecting, describe, split_u
 from relay.destinations.template import Template, template
 from relay.errors import Reject, Unreachable
 from relay.message import Message
-from relay.options import RouteOptions
 
 # pika logs each failed connection as several tracebacks. The relay reports it once.
 logging.getLogger("pika").setLevel(logging.CRITICAL)
 
-PRECONDITION_FAILED = 406
+ACCESS_REFUSED, PRECONDITION_FAILED = 403, 406
+PIKA_QUERY = [name.removeprefix("_set_url_") for name in vars(pika.URLParameters) if "_set_url_" in name]
+# As RabbitMQ's own tools write them.
+FILES_IN_QUERY = {"cacertfile": "ca_file", "certfile": "cert_file", "keyfile": "key_file"}
+OTHER_QUERY = ("connection_timeout", "verify", "server_name_indication", "auth_mechanism")
 ROUTING_HEADERS = ("CC", "BCC")
 PROPERTY_HEADERS = ("content-type", "content-encoding", "correlation-id", "reply-to")
 
@@ -39,9 +45,8 @@ class RabbitMQOptions(TlsOptions):
 class RabbitMQ(Broker):
     Options = RabbitMQOptions
 
-    def __init__(self, name: str, route: RouteOptions, options: RabbitMQOptions) -> None:
-        super().__init__(name, route, options)
-        self._parameters = parameters(route.to, options)
+    def configure(self, address: str, options: RabbitMQOptions) -> None:
+        self._parameters = parameters(address, options)
         self._routing_key = template("routing_key", options.routing_key)
         if len(options.exchange.encode()) > 255:
             raise ValueError("exchange must be at most 255 bytes long")
@@ -52,16 +57,30 @@ class RabbitMQ(Broker):
         return link
 
 
-def parameters(url: str | None, tls: TlsOptions) -> pika.URLParameters:
-    """Raises ValueError. The URL's query takes pika's settings, such as `heartbeat`."""
+def parameters(url: str, tls: TlsOptions) -> pika.URLParameters:
+    """Raises ValueError. The URL's query takes pika's settings, such as `heartbeat`, and RabbitMQ's."""
     parts = split_url(url, "amqp://user:password@host:5672/vhost")
+    query = query_of(parts, [*PIKA_QUERY, *FILES_IN_QUERY, *OTHER_QUERY])
+    files: dict[str, Any] = {
+        FILES_IN_QUERY[name]: Path(query[name]) for name in FILES_IN_QUERY if name in query
+    }
+    tls = replace(tls, **files, tls_verify=tls.tls_verify and query.get("verify") != "verify_none")
     tls.check_tls(in_use=parts.scheme == "amqps")
+    own = {name: value for name, value in query.items() if name in PIKA_QUERY}
+    path = "/" if parts.path == "//" else parts.path  # Celery's way to write the default virtual host
+    if "/" in path[1:]:
+        raise ValueError("the address's virtual host has a /. Write it as %2F")
     try:
-        result = pika.URLParameters(parts.geturl())
+        result = pika.URLParameters(parts._replace(path=path, query=urlencode(own)).geturl())
     except (ValueError, TypeError, SyntaxError):
-        raise ValueError("the address has a query that pika does not accept") from None
+        raise ValueError(f"pika does not accept the value of {' or '.join(own)} in the address") from None
+    if (mechanism := query.get("auth_mechanism", "plain").lower()) == "external":
+        result.credentials = pika.credentials.ExternalCredentials()
+    elif mechanism not in ("plain", "amqplain"):
+        raise ValueError("the address's auth_mechanism must be plain or external")
     if parts.scheme == "amqps":
-        result.ssl_options = pika.SSLOptions(tls.tls_context(), parts.hostname)
+        server_name = query.get("server_name_indication") or parts.hostname
+        result.ssl_options = pika.SSLOptions(tls.tls_context(), server_name)
     result.client_properties = {"connection_name": "outbox-relay", **(result.client_properties or {})}
     return result
 
@@ -181,7 +200,7 @@ class _Publisher(Link):
     def _confirmed(self, frame: Any) -> None:
         method = frame.method
         result = (
-            None if isinstance(method, Basic.Ack) else BrokerError("RabbitMQ refused it: is a queue full?")
+            None if isinstance(method, Basic.Ack) else Unreachable("RabbitMQ refused it: is a queue full?")
         )
         last = method.delivery_tag
         for tag in list(takewhile(lambda tag: tag <= last, self._unconfirmed)) if method.multiple else [last]:
@@ -217,6 +236,9 @@ class _Publisher(Link):
         text = explain(reason)
         if not isinstance(reason, ChannelClosedByBroker):
             self.lose(Lost(f"the connection to RabbitMQ was lost: {text}"))
+            return
+        if reason.reply_code == ACCESS_REFUSED and "to topic" not in text:  # the latter is one routing key's
+            self.lose(Unreachable(f"RabbitMQ refused it: {text}"))
             return
         too_large = reason.reply_code == PRECONDITION_FAILED and "message size" in text
         self.lose(Suspect((Reject if too_large else BrokerError)(f"RabbitMQ refused it: {text}")))

@@ -1,36 +1,25 @@
 """`sns://`: an Amazon SNS topic, standard or FIFO."""
 
-import re
-from collections.abc import Callable
 from typing import Any
 
-from botocore.exceptions import ClientError
-
-from relay.destinations.aws import AwsBroker, AwsOptions
-from relay.options import RouteOptions
-
-_ADDRESS = re.compile(
-    r"(?i:sns):(//)?(?P<arn>arn:[a-z-]+:sns:(?P<region>[a-z0-9-]+):\d{12}:(?P<name>[\w-]{1,256}(\.fifo)?))",
-    re.ASCII,
-)
+from relay.destinations.aws import Call, Target, unless_denied
+from relay.destinations.aws_messaging import QueueOrTopic, errors_of, numbered
 
 
-class Sns(AwsBroker):
-    service = "sns"
+class Sns(QueueOrTopic):
+    service, title = "sns", "SNS"
     body_field = "Message"
     batch_bytes = 256 * 1024  # a topic's default limit; a larger message goes alone, for SNS to judge
 
-    def __init__(self, name: str, route: RouteOptions, options: AwsOptions) -> None:
-        if not (match := _ADDRESS.fullmatch((route.to or "").strip())):
+    def parse(self, address: str) -> Target:
+        if not (target := Target.parse(address, "sns", "", r"[\w-]{1,256}(\.fifo)?")) or not target.arn:
             raise ValueError("the address must look like sns://arn:aws:sns:eu-west-1:123456789012:orders")
-        self._arn = match["arn"]
-        super().__init__(name, route, options, match["name"], match["region"])
+        return target
 
-    def find_target(self, client: Any) -> Callable[[list[dict[str, Any]]], Any]:
-        try:
-            client.get_topic_attributes(TopicArn=self._arn)
-        except ClientError as error:
-            # A role that may only publish is refused here, which still shows that SNS answers.
-            if error.response.get("Error", {}).get("Code") != "AuthorizationError":
-                raise
-        return lambda entries: client.publish_batch(TopicArn=self._arn, PublishBatchRequestEntries=entries)
+    def find_target(self, client: Any) -> Call:
+        arn = self.target.arn
+        with unless_denied():
+            client.get_topic_attributes(TopicArn=arn)
+        return lambda entries: errors_of(
+            client.publish_batch(TopicArn=arn, PublishBatchRequestEntries=numbered(entries))
+        )

@@ -1,48 +1,42 @@
 """`sqs://`: an Amazon SQS queue, standard or FIFO."""
 
 import re
-from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any
 
-from relay.destinations.aws import MAX_BYTES, AwsBroker, AwsOptions
-from relay.options import RouteOptions
+from relay.destinations.aws import Call, Target
+from relay.destinations.aws_messaging import QueueOrTopic, errors_of, numbered
 
-_ADDRESS = re.compile(
-    r"(?i:sqs)://(sqs\.(?P<region>[a-z0-9-]+)\.amazonaws\.com(\.cn)?/)?((?P<account>\d{12})/)?"
-    r"(?P<name>[\w-]{1,80}(\.fifo)?)/?",
+_NAME = r"[\w-]{1,80}(\.fifo)?"
+_AS_IN_ITS_URL = re.compile(
+    rf"sqs://(sqs\.(?P<region>[a-z0-9-]+)\.amazonaws\.com(\.cn)?/)?((?P<account>\d{{12}})/)?(?P<name>{_NAME})/?",
     re.ASCII,
 )
 
 
-class Queue(NamedTuple):
-    name: str
-    account: str | None
-    region: str | None
-
-    @classmethod
-    def parse(cls, address: str | None) -> Self:
-        if not (match := _ADDRESS.fullmatch((address or "").strip())):
-            raise ValueError(
-                "the address must look like sqs://orders or sqs://sqs.eu-west-1.amazonaws.com/123456789012/orders."
-                " For another server, set endpoint_url."
-            )
-        return cls(match["name"], match["account"], match["region"])
-
-    def url(self, client: Any) -> str:
-        """Blocks, to ask SQS."""
-        owner = {"QueueOwnerAWSAccountId": self.account} if self.account else {}
-        return str(client.get_queue_url(QueueName=self.name, **owner)["QueueUrl"])
+def parse_queue(address: str) -> Target:
+    if match := _AS_IN_ITS_URL.fullmatch(address):
+        return Target(match["name"], match["account"], match["region"])
+    if target := Target.parse(address, "sqs", "", _NAME):
+        return target
+    raise ValueError(
+        "the address must look like sqs://orders, or be the queue's URL or ARN at AWS. "
+        "For another server, set endpoint_url."
+    )
 
 
-class Sqs(AwsBroker):
-    service = "sqs"
+def queue_url(client: Any, queue: Target) -> str:
+    """Blocks, to ask SQS."""
+    owner = {"QueueOwnerAWSAccountId": queue.account} if queue.account else {}
+    return str(client.get_queue_url(QueueName=queue.name, **owner)["QueueUrl"])
+
+
+class Sqs(QueueOrTopic):
+    service, title = "sqs", "SQS"
     body_field = "MessageBody"
-    batch_bytes = MAX_BYTES
 
-    def __init__(self, name: str, route: RouteOptions, options: AwsOptions) -> None:
-        self._queue = Queue.parse(route.to)
-        super().__init__(name, route, options, self._queue.name, self._queue.region)
+    def parse(self, address: str) -> Target:
+        return parse_queue(address)
 
-    def find_target(self, client: Any) -> Callable[[list[dict[str, Any]]], Any]:
-        url = self._queue.url(client)
-        return lambda entries: client.send_message_batch(QueueUrl=url, Entries=entries)
+    def find_target(self, client: Any) -> Call:
+        url = queue_url(client, self.target)
+        return lambda entries: errors_of(client.send_message_batch(QueueUrl=url, Entries=numbered(entries)))

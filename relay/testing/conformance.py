@@ -6,6 +6,7 @@ They call the destination as the relay does, and need no database and no pytest 
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, TypeVar
@@ -14,7 +15,7 @@ from uuid import uuid4
 from pool import Secret
 from relay.destination import Destination
 from relay.destinations import find
-from relay.errors import Reject, Unreachable
+from relay.errors import Reject, SlowDown, Snooze, Unreachable
 from relay.message import Message
 from relay.options import RouteOptions
 
@@ -62,6 +63,10 @@ class Harness:
         kind = find(self.to)
         route = RouteOptions(to=Secret(self.to), timeout=timeout, concurrency=kind.concurrency)
         return kind("conformance", route, self.options or kind.Options())
+
+    def faults(self) -> Iterable[AbstractContextManager[object]]:
+        """For `FaultConformance`: while in each, the server is up but full, throttling or denying access."""
+        raise NotImplementedError
 
     def stop(self) -> None:
         """Kills the server. This and the next three are for `OutageConformance`."""
@@ -211,7 +216,7 @@ class OutageConformance(Conformance):
         sent = [message() for _ in range(3)]
 
         async def work(connected: Destination) -> None:
-            await _until_acknowledged(connected, [message()])
+            await until_acknowledged(connected, [message()])
             await asyncio.to_thread(harness.stop)
             try:
                 fresh = harness.destination(timeout=4)
@@ -220,7 +225,7 @@ class OutageConformance(Conformance):
             finally:
                 await asyncio.to_thread(harness.start)
             assert all(isinstance(r, Unreachable) for r in results), f"attempts were used up: {results}"
-            await _until_acknowledged(connected, sent)
+            await until_acknowledged(connected, sent)
 
         using(harness.destination(timeout=4), work)
         arrived(harness, sent)
@@ -229,7 +234,7 @@ class OutageConformance(Conformance):
         sent = [message() for _ in range(3)]
 
         async def work(destination: Destination) -> None:
-            await _until_acknowledged(destination, [message()])
+            await until_acknowledged(destination, [message()])
             harness.freeze()
             try:
                 results = await attempt(destination, sent)
@@ -237,14 +242,14 @@ class OutageConformance(Conformance):
                 harness.thaw()
             expected = Unreachable if harness.notices_hang else Exception
             assert all(isinstance(r, expected) for r in results), f"expected {expected.__name__}: {results}"
-            await _until_acknowledged(destination, sent)
+            await until_acknowledged(destination, sent)
 
         using(harness.destination(timeout=2.5), work)
         arrived(harness, sent)
 
     def test_a_hung_server_does_not_hold_up_a_drain(self, harness: Harness) -> None:
         async def work(destination: Destination) -> None:
-            await _until_acknowledged(destination, [message()])
+            await until_acknowledged(destination, [message()])
             harness.freeze()
             sending = asyncio.create_task(attempt(destination, [message()]))
             assert not (await asyncio.wait([sending], timeout=0.2))[0], "the server is not frozen"
@@ -258,7 +263,30 @@ class OutageConformance(Conformance):
             harness.thaw()
 
 
-async def _until_acknowledged(destination: Destination, messages: Sequence[Message]) -> None:
+class FaultConformance(Conformance):
+    """Also has the server refuse every message, for no fault of theirs."""
+
+    def test_a_fault_of_the_whole_server_uses_no_attempt_and_loses_nothing(self, harness: Harness) -> None:
+        async def work(destination: Destination) -> None:
+            await asyncio.to_thread(fault.__enter__)
+            try:
+                # Twice, since a server may take the second for a repeat of what it never stored.
+                results = [*await attempt(destination, sent), *await attempt(destination, sent)]
+            finally:
+                await asyncio.to_thread(fault.__exit__, None, None, None)
+            assert all(results), f"acknowledged, though the server refused: {results}"
+            assert all(isinstance(r, Unreachable | SlowDown | Snooze) for r in results), f"charged: {results}"
+            await until_acknowledged(destination, sent)
+
+        faults = list(harness.faults())
+        assert faults, "the harness names no fault"
+        for fault in faults:  # noqa: B007
+            sent = [message(key=f"key-{n}") for n in range(5)]
+            using(harness.destination(), work)
+            arrived(harness, sent)
+
+
+async def until_acknowledged(destination: Destination, messages: Sequence[Message]) -> None:
     deadline = time.monotonic() + PATIENCE
     while any(results := await attempt(destination, messages)):
         assert time.monotonic() < deadline, f"the destination did not recover: {results}"

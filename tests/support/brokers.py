@@ -1,21 +1,28 @@
 """Private brokers on loopback. Import a fixture into a conftest to use it.
 
-RabbitMQ, Redis and NATS are the real servers. Kafka is librdkafka's mock cluster, and AWS is moto.
+RabbitMQ, Redis, NATS and Mosquitto are the real servers. Kafka is librdkafka's mock cluster, and AWS is moto.
 """
 
 import importlib
 import os
-import shutil
+import random
+import re
 import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
+from http.client import HTTPConnection
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
 import trustme
+
+from tests.support.validators import ROOT, go_without, validator
+from tests.support.waiting import wait_until
 
 HOST = "127.0.0.1"
 PASSWORD = "p@ss/w0rd"
@@ -37,15 +44,42 @@ def need_module(name):
         missing(f"the Python package {name} is not installed")
 
 
-def need_program(name, *folders):
-    path = os.pathsep.join([*folders, os.environ["PATH"], "/usr/sbin"])
-    return shutil.which(name, path=path) or missing(f"{name} is not installed")
+def rabbitmq_program(name):
+    """Not Debian's wrapper, which changes to another user, who cannot enter a test's folder."""
+    return Path(validator("rabbitmq-defaults")).with_name(name)
+
+
+def nats_program():
+    """2.10 or later, which `install-nats` fetches where the system has an older one."""
+    fetched = ROOT / ".validators_cache/nats/usr/sbin/nats-server"
+    is_usable = fetched.exists() and "RELAY_TEST_PROGRAMS" not in os.environ
+    program = fetched if is_usable else validator("nats-server")
+    version = re.search(r"v(\d+)\.(\d+)", subprocess.check_output([program, "--version"], text=True))
+    if tuple(map(int, version.groups())) < (2, 10):
+        go_without("nats-server is older than 2.10: run tests/support/install-nats")
+    return program
+
+
+_reservations = []
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind((HOST, 0))
-        return probe.getsockname()[1]
+    """One that stays free while its server is stopped.
+
+    It lies below those that the system hands out, and holding its UDP twin keeps other test processes off it.
+    """
+    for port in random.SystemRandom().sample(range(11_000, 25_000), 500):
+        twin = socket.socket(type=socket.SOCK_DGRAM)
+        try:
+            twin.bind((HOST, port))
+            with socket.socket() as probe:
+                probe.bind((HOST, port))
+        except OSError:
+            twin.close()
+        else:
+            _reservations.append(twin)
+            return port
+    raise AssertionError("no port is free")
 
 
 class Certificates:
@@ -102,8 +136,7 @@ class Server:
 
     def stop(self):
         self.close()
-        while Server.is_ready(self):  # a child of the process may be the one that listens
-            time.sleep(0.01)
+        wait_until(lambda: not Server.is_ready(self))  # a child of the process may be the one that listens
 
     def freeze(self):
         os.killpg(self.process.pid, signal.SIGSTOP)
@@ -111,6 +144,12 @@ class Server:
 
     def thaw(self):
         os.killpg(self.process.pid, signal.SIGCONT)
+
+    def reload(self, words):
+        """Has it read its settings again, and waits until its log says so in these words."""
+        before = self.log.read_text().count(words)
+        self.process.send_signal(signal.SIGHUP)
+        wait_until(lambda: self.log.read_text().count(words) > before, explain=self.log.read_text)
 
     def close(self):
         if self.process and self.process.returncode is None:
@@ -121,13 +160,12 @@ class Server:
 class RabbitMQServer(Server):
     def __init__(self, folder):
         need_module("pika")
-        # Debian's own wrappers change to another user, who cannot enter the folder.
-        super().__init__(folder, [need_program("rabbitmq-server", "/usr/lib/rabbitmq/bin")])
+        super().__init__(folder, [rabbitmq_program("rabbitmq-server")])
         self.tls_port, self.certificates = free_port(), Certificates(folder)
         self.url = f"amqp://relay:{URL_PASSWORD}@{HOST}:{self.port}/"
         self.tls_url = f"amqps://relay:{URL_PASSWORD}@{HOST}:{self.tls_port}/"
         epmd_port = free_port()
-        self.epmd = Server(folder, [need_program("epmd"), "-address", HOST, "-port", epmd_port], epmd_port)
+        self.epmd = Server(folder, [validator("epmd"), "-address", HOST, "-port", epmd_port], epmd_port)
         (folder / "plugins").write_text("[].")
         (folder / "rabbitmq.conf").write_text(
             f"listeners.tcp.1 = {HOST}:{self.port}\nlisteners.ssl.1 = {HOST}:{self.tls_port}\n"
@@ -163,7 +201,7 @@ class RabbitMQServer(Server):
         return "Server startup complete" in self.log.read_text()
 
     def control(self, *arguments):
-        program = need_program("rabbitmqctl", "/usr/lib/rabbitmq/bin")
+        program = rabbitmq_program("rabbitmqctl")
         subprocess.run([program, *arguments], env={**os.environ, **self.env}, check=True, capture_output=True)
 
 
@@ -176,7 +214,7 @@ class RedisServer(Server):
         self.url = f"redis://:{URL_PASSWORD}@{HOST}:{self.port}"
         self.tls_url = f"rediss://:{URL_PASSWORD}@{HOST}:{self.tls_port}"
         self.command = [
-            *(need_program("redis-server"), "--bind", HOST, "--port", self.port, "--requirepass", PASSWORD),
+            *(validator("redis-server"), "--bind", HOST, "--port", self.port, "--requirepass", PASSWORD),
             *("--appendonly", "yes", "--save", "", "--proto-max-bulk-len", SIZE_LIMIT),
             *("--tls-port", self.tls_port, "--tls-auth-clients", "no"),
             *("--tls-cert-file", self.certificates.cert, "--tls-key-file", self.certificates.key),
@@ -189,20 +227,57 @@ class RedisServer(Server):
 class NatsServer(Server):
     """Its user may publish to anything but `forbidden.>`."""
 
-    def __init__(self, folder, tls=False):
+    def __init__(self, folder, tls=False, more=""):
         need_module("nats")
-        super().__init__(folder, [need_program("nats-server"), "-c", "nats.conf"])
+        super().__init__(folder, [nats_program(), "-c", "nats.conf"])
         self.certificates = certificates = Certificates(folder)
         self.url = f"{'natss' if tls else 'nats'}://relay:{URL_PASSWORD}@{HOST}:{self.port}"
-        user = f'{{user: relay, password: "{PASSWORD}", permissions: {{publish: {{deny: "forbidden.>"}}}}}}'
-        (folder / "nats.conf").write_text(
-            f'listen: "{HOST}:{self.port}"\njetstream {{store_dir: "{folder}"}}\n'
-            f"authorization {{users: [{user}]}}\n"
-            + (f'tls {{cert_file: "{certificates.cert}", key_file: "{certificates.key}"}}\n' if tls else "")
+        self._settings = f'listen: "{HOST}:{self.port}"\njetstream {{store_dir: "{folder}"}}\n{more}\n' + (
+            f'tls {{cert_file: "{certificates.cert}", key_file: "{certificates.key}"}}\n' if tls else ""
         )
+        self.configure()
+
+    def configure(self, no_subscribing_to="nothing"):
+        rights = f'{{publish: {{deny: "forbidden.>"}}, subscribe: {{deny: "{no_subscribing_to}"}}}}'
+        users = f'authorization {{users: [{{user: relay, password: "{PASSWORD}", permissions: {rights}}}]}}'
+        (self.folder / "nats.conf").write_text(
+            self._settings + ("" if "operator" in self._settings else users)
+        )
+        if self.process:
+            self.reload("Reloaded server configuration")
 
     def is_ready(self):
         return "Server is ready" in self.log.read_text()
+
+
+class Mosquitto(Server):
+    """The user `relay` may publish to anything but `forbidden/#`. `reader` is for the tests."""
+
+    def __init__(self, folder):
+        need_module("paho.mqtt")
+        super().__init__(folder, [validator("mosquitto"), "-c", "mosquitto.conf"])
+        self.tls_port, self.certificates = free_port(), Certificates(folder)
+        self.url = f"mqtt://relay:{URL_PASSWORD}@{HOST}:{self.port}"
+        self.tls_url = f"mqtts://relay:{URL_PASSWORD}@{HOST}:{self.tls_port}"
+        (folder / "passwords").write_text(f"relay:{PASSWORD}\nreader:{PASSWORD}\n")
+        subprocess.run([validator("mosquitto_passwd"), "-U", folder / "passwords"], check=True)
+        (folder / "mosquitto.conf").write_text(
+            "user root\n"  # or as root it would change to a user who cannot enter the folder
+            f"password_file passwords\nacl_file rights\nmax_packet_size {SIZE_LIMIT}\n"
+            "max_queued_messages 99999\n"
+            f"set_tcp_nodelay true\nlistener {self.port} {HOST}\nlistener {self.tls_port} {HOST}\n"
+            f"certfile {self.certificates.cert}\nkeyfile {self.certificates.key}\n"
+        )
+        self.forbid("forbidden/#")
+
+    def forbid(self, topics):
+        rights = f"user reader\ntopic readwrite #\nuser relay\ntopic deny {topics}\ntopic readwrite #\n"
+        (self.folder / "rights").write_text(rights)
+        if self.process:
+            self.reload("Reloading config")
+
+    def is_ready(self):
+        return " running" in self.log.read_text()
 
 
 class KafkaMock(Server):
@@ -228,6 +303,42 @@ class KafkaMock(Server):
         """The commands are in kafka_mock.py."""
         print(*words, file=self.process.stdin, flush=True)
         assert self.process.stdout.readline() == "done\n", self.log.read_text()
+
+
+class AwsFront(ThreadingHTTPServer):
+    """Passes requests on to moto, but answers those that send messages with `error` while that is set."""
+
+    daemon_threads = True
+    request_queue_size = 128
+    error = None
+
+    def __init__(self, moto_port):
+        super().__init__((HOST, 0), _Passing)
+        self.moto_port, self.url = moto_port, f"http://{HOST}:{self.server_port}"
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+
+class _Passing(BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = self.rfile.read(int(self.headers["content-length"]))
+        is_sns = body.startswith(b"Action=PublishBatch")
+        if (code := self.server.error) and (
+            is_sns or re.search("Send|Put", self.headers["x-amz-target"] or "")
+        ):
+            xml = f"<ErrorResponse><Error><Code>{code}</Code><Message>no</Message></Error></ErrorResponse>"
+            status, answer = 400, (xml if is_sns else f'{{"__type": "{code}", "message": "no"}}').encode()
+        else:
+            with closing(HTTPConnection(HOST, self.server.moto_port, timeout=60)) as moto:
+                moto.request("POST", self.path, body, dict(self.headers))
+                reply = moto.getresponse()
+                status, answer = reply.status, reply.read()
+        self.send_response(status)
+        self.send_header("content-length", len(answer))
+        self.end_headers()
+        self.wfile.write(answer)
+
+    def log_message(self, *_):
+        pass
 
 
 class Moto(Server):
@@ -266,6 +377,12 @@ def nats_server(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def mosquitto(tmp_path_factory):
+    with Mosquitto(tmp_path_factory.mktemp("mosquitto")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
 def kafka(tmp_path_factory):
     with KafkaMock(tmp_path_factory.mktemp("kafka")) as server:
         yield server
@@ -275,4 +392,6 @@ def kafka(tmp_path_factory):
 def moto(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch, Moto(tmp_path_factory.mktemp("moto")) as server:
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        yield server
+        with AwsFront(server.port) as server.front:
+            yield server
+            server.front.shutdown()

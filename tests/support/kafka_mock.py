@@ -40,6 +40,12 @@ def main():
                 errors = (ctypes.c_int * len(codes))(*map(int, codes))
                 count = ctypes.c_size_t(len(codes))
                 library.rd_kafka_mock_push_request_errors_array(cluster, PRODUCE, count, errors)
+            case ["no-produce-errors"]:
+                library.rd_kafka_mock_clear_request_errors(cluster, PRODUCE)
+            case ["leader", topic, partition, broker]:
+                library.rd_kafka_mock_partition_set_leader(
+                    cluster, topic.encode(), int(partition), int(broker)
+                )
             case ["advertise", host, port]:
                 library.rd_kafka_mock_broker_set_host_port(cluster, 1, host.encode(), int(port))
             case _:

@@ -4,13 +4,14 @@ import os
 
 from psycopg.conninfo import conninfo_to_dict
 
-from tests.support.brokers import HOST, Server, need_program
+from tests.support.brokers import HOST, Server
+from tests.support.validators import validator
 
 
 class Pooler(Server):
     def __init__(self, url, folder, size=2):
         user = ["-u", "nobody"] if os.geteuid() == 0 else []
-        super().__init__(folder, [need_program("pgbouncer"), *user, "pgbouncer.ini"])
+        super().__init__(folder, [validator("pgbouncer"), *user, "pgbouncer.ini"])
         self.url = f"postgresql://anyone@{HOST}:{self.port}/pooled"
         target = " ".join(f"{name}={value}" for name, value in conninfo_to_dict(url).items())
         (folder / "pgbouncer.ini").write_text(

@@ -1,3 +1,3 @@
-from tests.support.brokers import kafka, moto, nats_server, rabbitmq, redis_server
+from tests.support.brokers import kafka, mosquitto, moto, nats_server, rabbitmq, redis_server
 
-__all__ = ["kafka", "moto", "nats_server", "rabbitmq", "redis_server"]
+__all__ = ["kafka", "mosquitto", "moto", "nats_server", "rabbitmq", "redis_server"]

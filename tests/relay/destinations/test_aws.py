@@ -12,8 +12,8 @@ from tests.support.receiver import Receiver, reply
 
 need_module("boto3")
 
-from relay.destinations.aws import AwsOptions  # noqa: E402
-from relay.destinations.sqs import Queue  # noqa: E402
+from relay.destinations.aws import AwsOptions, Target  # noqa: E402
+from relay.destinations.sqs import parse_queue  # noqa: E402
 
 
 @pytest.fixture
@@ -52,7 +52,7 @@ def test_only_the_failed_entries_of_a_batch_are_sent_again(scripted):
         while waiting:
             batch, waiting = waiting[:10], waiting[10:]
             results = await attempt(destination, batch)
-            assert all(result is None or type(result) is BrokerError for result in results)
+            assert all(result is None or type(result) in (BrokerError, Unreachable) for result in results)
             waiting += [sent for sent, result in zip(batch, results, strict=True) if result]
 
     scripted.on_batch = on_batch
@@ -108,7 +108,7 @@ def test_a_missing_queue_or_topic_is_named_and_uses_no_attempt(moto, kind):
 
 def test_a_queue_may_be_named_as_in_its_url():
     address = "sqs://sqs.eu-north-1.amazonaws.com/123456789012/Orders.fifo"
-    assert Queue.parse(address) == Queue("Orders.fifo", "123456789012", "eu-north-1")
+    assert parse_queue(address) == Target("Orders.fifo", "123456789012", "eu-north-1")
 
 
 def test_a_queue_that_is_deleted_while_in_use_costs_no_attempt(moto):

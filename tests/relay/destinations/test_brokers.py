@@ -10,7 +10,7 @@ import pytest
 
 from relay.destinations.link import BrokerError
 from relay.errors import Reject, Unreachable
-from relay.testing.conformance import arrived, attempt, message, round_trip, using
+from relay.testing.conformance import arrived, attempt, message, round_trip, until_acknowledged, using
 from tests.support.brokers import (
     HOST,
     PASSWORD,
@@ -20,9 +20,21 @@ from tests.support.brokers import (
     NatsServer,
     need_module,
 )
-from tests.support.consumers import KafkaHarness, NatsHarness, RabbitMQHarness, RedisHarness, SqsHarness
+from tests.support.consumers import (
+    KafkaHarness,
+    MqttHarness,
+    NatsHarness,
+    RabbitMQHarness,
+    RedisHarness,
+    SqsHarness,
+)
 
-WITH_PASSWORDS = [(RabbitMQHarness, "rabbitmq"), (RedisHarness, "redis_server"), (NatsHarness, "nats_server")]
+WITH_PASSWORDS = [
+    (RabbitMQHarness, "rabbitmq"),
+    (RedisHarness, "redis_server"),
+    (NatsHarness, "nats_server"),
+    (MqttHarness, "mosquitto"),
+]
 
 
 def send(harness, *messages):
@@ -40,7 +52,9 @@ def nats_tls(tmp_path_factory):
         yield server
 
 
-@pytest.mark.parametrize(("kind", "server"), [*WITH_PASSWORDS[:2], (NatsHarness, "nats_tls")])
+@pytest.mark.parametrize(
+    ("kind", "server"), [*WITH_PASSWORDS[:2], (NatsHarness, "nats_tls"), (MqttHarness, "mosquitto")]
+)
 def test_a_private_certificate_needs_its_authority_or_an_opt_out(request, kind, server):
     server = request.getfixturevalue(server)
     harness = kind(server, ca_file=server.certificates.ca)
@@ -66,7 +80,8 @@ def test_a_wrong_password_is_named_and_uses_no_attempt(request, kind, server):
     [refusal] = send(harness, message())
     assert isinstance(refusal, Unreachable) and "hush" not in str(refusal)
     assert any(
-        word in str(refusal) for word in ("ACCESS_REFUSED", "invalid username-password", "Authorization")
+        word in str(refusal)
+        for word in ("ACCESS_REFUSED", "invalid username-password", "Authorization", "Not authorized")
     )
 
 
@@ -103,12 +118,12 @@ class TestRabbitMQ:
         assert (properties.delivery_mode, properties.content_type) == (2, "application/json")
         assert (properties.correlation_id, properties.headers["relay-header-CC"]) == ("7", "elsewhere")
 
-    def test_a_full_queue_fails_the_message(self, rabbitmq):
+    def test_a_full_queue_acknowledges_nothing(self, rabbitmq):
         harness = RabbitMQHarness(rabbitmq, exchange="", routing_key="full")
         with harness.channel() as channel:
             limit = {"x-max-length": 1, "x-overflow": "reject-publish"}
             channel.queue_declare("full", durable=True, arguments=limit)
-        assert kinds(send(harness, message()) + send(harness, message())) == [None, BrokerError]
+        assert kinds(send(harness, message()) + send(harness, message())) == [None, Unreachable]
 
     def test_a_missing_exchange_is_named_and_uses_no_attempt(self, rabbitmq):
         [refusal] = send(RabbitMQHarness(rabbitmq, exchange="absent"), message())
@@ -142,8 +157,7 @@ class TestRabbitMQ:
             finally:
                 await asyncio.to_thread(rabbitmq.control, "set_vm_memory_high_watermark", "0.4")
             assert all(isinstance(r, Unreachable) and "low on memory" in str(r) for r in results)
-            while await attempt(destination, [sent]) != [None]:
-                await asyncio.sleep(0.05)
+            await until_acknowledged(destination, [sent])
 
         using(harness.destination(timeout=6), work)
         assert len(harness.arrivals()) <= 2
@@ -286,8 +300,7 @@ class TestKafka:
             results = await attempt(destination, [early, message(topic=harness.name), message(topic="a b")])
             assert kinds(results) == [BrokerError, None, Reject] and "Unknown topic" in str(results[0])
             kafka.control("topic-error", "missing", 0)
-            while await attempt(destination, [early]) != [None]:
-                await asyncio.sleep(0.05)
+            await until_acknowledged(destination, [early])
 
         using(harness.destination(), work)
         harness.name = "missing"
@@ -330,7 +343,8 @@ class TestKafka:
             assert asyncio.run(through_tls(tls_verify=False)) is None
 
     def test_the_address_gives_servers_tls_and_sasl(self, kafka):
-        from relay.destinations.kafka import KafkaOptions, client_settings
+        from relay.destinations.kafka import KafkaOptions
+        from relay.destinations.kafka_client import client_settings
 
         options = KafkaOptions(sasl_mechanism="SCRAM-SHA-512", client={"compression_type": "zstd"})
         settings = client_settings("kafkas://me:p%40ss@a.test:1,b.test:2", options)

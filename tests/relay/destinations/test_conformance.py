@@ -1,20 +1,12 @@
-import json
-from base64 import b64decode
 from urllib.parse import unquote
 
 import pytest
 
 from relay.destinations.webhook import WebhookOptions
-from relay.testing.conformance import Arrival, Conformance, Harness, OutageConformance
+from relay.testing.conformance import Arrival, Conformance, FaultConformance, Harness, OutageConformance
 from tests.support import consumers
+from tests.support.consumers import opened
 from tests.support.receiver import Receiver, reply
-
-
-def opened(envelope):
-    start, marker, payload = envelope.partition(b',"payload":')
-    fields = json.loads(start + b"}" if marker else envelope)
-    body = payload[:-1] if marker else b64decode(fields["payload_base64"])
-    return Arrival(fields["id"], fields["topic"], fields["key"], body, fields["headers"])
 
 
 class WebhookHarness(Harness):
@@ -81,23 +73,23 @@ class TestWebhookBatches(Conformance):
     harness = on("receiver", BatchHarness)
 
 
-class TestRabbitMQ(OutageConformance):
+class TestRabbitMQ(OutageConformance, FaultConformance):
     harness = on("rabbitmq", consumers.RabbitMQHarness)
 
 
-class TestRedis(OutageConformance):
+class TestRedis(OutageConformance, FaultConformance):
     harness = on("redis_server", consumers.RedisHarness)
 
 
-class TestJetStream(OutageConformance):
+class TestJetStream(OutageConformance, FaultConformance):
     harness = on("nats_server", consumers.NatsHarness)
 
 
-class TestKafka(OutageConformance):
+class TestKafka(OutageConformance, FaultConformance):
     harness = on("kafka", consumers.KafkaHarness)
 
 
-class TestSqsFifo(OutageConformance):
+class TestSqsFifo(OutageConformance, FaultConformance):
     harness = on("moto", consumers.SqsHarness)
 
 
@@ -105,5 +97,18 @@ class TestSqsStandard(Conformance):
     harness = on("moto", consumers.StandardSqsHarness)
 
 
-class TestSns(OutageConformance):
+class TestSns(OutageConformance, FaultConformance):
     harness = on("moto", consumers.SnsHarness)
+
+
+class TestKinesis(FaultConformance):
+    harness = on("moto", consumers.KinesisHarness)
+
+
+class TestEventBridge(FaultConformance):
+    harness = on("moto", consumers.EventBridgeHarness)
+    test_json_arrives_byte_for_byte = None  # moto rewrites it, so test_aws.py checks what is sent
+
+
+class TestMqtt(OutageConformance, FaultConformance):
+    harness = on("mosquitto", consumers.MqttHarness)

@@ -10,7 +10,14 @@ from relay.options import RouteOptions
 from relay.testing.conformance import message
 from tests.support.brokers import need_module
 
-CLIENTS = {"rabbitmq": "pika", "kafka": "confluent_kafka", "aws": "boto3", "redis": "redis", "nats": "nats"}
+CLIENTS = {
+    "rabbitmq": "pika",
+    "kafka": "confluent_kafka",
+    "aws": "boto3",
+    "redis": "redis",
+    "nats": "nats",
+    "mqtt": "paho",
+}
 
 
 @pytest.fixture
@@ -40,7 +47,7 @@ def test_a_bad_plug_in_or_an_unknown_scheme_is_explained(plug_ins, to, complaint
 def test_without_the_extras_webhooks_work_and_each_broker_names_its_install_command():
     code = f"""
 import sys
-sys.modules.update(dict.fromkeys({[*CLIENTS.values(), "botocore", "hiredis"]}))
+sys.modules.update(dict.fromkeys({[*CLIENTS.values(), "botocore", "hiredis", "nkeys"]}))
 from relay.destinations import BUILT_IN, find
 for scheme in BUILT_IN:
     try:
@@ -57,10 +64,10 @@ for scheme in BUILT_IN:
     ("to", "options", "complaint"),
     [
         ("amqp://user:hush@localhost:port", {}, "must look like amqp://"),
-        ("amqp://user:hush@localhost/?hush=1", {}, "query"),
+        ("amqp://user:hush@localhost/?colour=hush", {}, "the parameter 'colour'"),
         ("amqp://localhost", {"routing_key": "{payload}"}, "may use only"),
         ("redis://:hush@localhost/orders", {}, "database's number"),
-        ("redis://:hush@localhost?hush=1", {}, "query"),
+        ("redis://:hush@localhost?colour=hush", {}, "the parameter 'colour'"),
         ("redis://localhost", {"max_length": 0}, "at least 1"),
         ("nats://hush@localhost/orders", {}, "no path"),
         ("nats://hush@localhost,", {}, "must look like nats://"),
