@@ -1,22 +1,22 @@
 """`kafka://` and `kafkas://`: Kafka topics, read as a consumer group."""
 
-import logging
+import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, TopicPartition
 
-from pool.service import call as on_a_thread
-from relay.destinations.kafka import KafkaClientOptions, client_settings
+from pool import call_off_loop
+from relay.destinations.kafka_client import KafkaClientOptions, check_settings, client_settings
 from relay.destinations.link import Lost
-from relay.sources.broker import BrokerOptions, BrokerSource
-from relay.sources.source import FETCH_SECONDS, Incoming
+from relay.sources.rows import Incoming
+from relay.sources.source import BYTES_IN_HAND, FETCH_SECONDS, Source, SourceOptions
 from relay.store.database import Database
 
-log = logging.getLogger("relay")
-
+ASK_SECONDS = 2.0
+RECORDS_AT_ONCE = 32
 # Either would let an offset be committed before its record is stored.
 FIXED = {"enable.auto.commit": False, "enable.auto.offset.store": False}
 # The partition has moved on. Its new reader gets these records again, and they are dropped as duplicates.
@@ -26,55 +26,58 @@ REBALANCED = (
     KafkaError.UNKNOWN_MEMBER_ID,
     KafkaError._ASSIGNMENT_LOST,
 )
+# The client moves on by itself from an offset that is gone, and says so only in its log.
+_find_reset = re.compile(r"(\S+) \[(\d+)\]: offset reset \(at offset (\d+).*out of range", re.I).search
 
 
 @dataclass(frozen=True)
-class KafkaOptions(BrokerOptions, KafkaClientOptions):
+class KafkaOptions(SourceOptions, KafkaClientOptions):
     kafka_topics: tuple[str, ...] = ()
     group: str = ""
     id_header: str | None = None
 
 
-class Kafka(BrokerSource):
+class Kafka(Source):
     Options = KafkaOptions
+    kind = "kafka"
     has_secret_address = True
 
     def __init__(self, name: str, address: str, options: KafkaOptions) -> None:
         super().__init__(name, address, options)
         if not options.group:  # a default that two apps shared would give each only half of the records
             raise ValueError("set group to a consumer group that only this app uses")
-        self._settings = {
-            "group.id": options.group,
-            "auto.offset.reset": "earliest",
-            "queued.max.messages.kbytes": 16_384,
-            "fetch.queue.backoff.ms": 20,
-            **client_settings(address, options),
-        }
-        if fixed := [name for name in FIXED if name in self._settings]:
+        settings = _consumer_settings(*self.settings_now())
+        if fixed := [name for name in FIXED if name in settings]:
             raise ValueError(f"client cannot set {fixed[0]}: offsets are committed once records are stored")
         if options.client:
-            try:
-                Consumer({**self._settings, "bootstrap.servers": "", "metadata.broker.list": ""}).close()
-            except KafkaException as error:
-                raise ValueError(f"client: {error.args[0].str()}") from None
+            check_settings(Consumer, settings)
         self._member: _Member | None = None
 
     async def open(self, database: Database) -> None:
-        self._member = _Member(self.name, self._settings | FIXED, self.options.kafka_topics or [self.name])
+        self._opened_with = self.settings_now()
+        settings = _consumer_settings(*self._opened_with) | FIXED
+        self._member = _Member(settings, self.options.kafka_topics or [self.name], self.losses.append)
 
     async def fetch(self, most: int) -> list[Incoming]:
         assert self._member
-        return [self._incoming(record) for record in await on_a_thread(self._member.take, most)]
+        return [self._incoming(record) for record in await call_off_loop(self._member.take, most)]
 
     async def acknowledge(self, messages: Sequence[Incoming]) -> None:
         assert self._member
         last = {(topic, partition): offset for topic, partition, offset in (m.receipt for m in messages)}
-        await on_a_thread(self._member.commit, [TopicPartition(*place, last[place] + 1) for place in last])
+        await call_off_loop(self._member.commit, [TopicPartition(*place, last[place] + 1) for place in last])
+
+    async def waiting(self) -> int | None:
+        assert self._member
+        self.trouble, waiting = await call_off_loop(self._member.look)
+        if self.trouble and self.settings_now() != self._opened_with:
+            raise Lost(self.trouble)  # to try the new credentials
+        return None if self.trouble else int(waiting)
 
     async def close(self) -> None:
-        member, self._member = self._member, None
+        member, self._member, self.trouble = self._member, None, None
         if member:
-            await on_a_thread(member.leave)
+            await call_off_loop(member.leave)
 
     def _incoming(self, record: Any) -> Incoming:
         place = record.topic(), record.partition(), record.offset()
@@ -92,33 +95,70 @@ class Kafka(BrokerSource):
             headers=headers,
             upstream_id=id or "/".join(map(str, place)),
             identity=id or (*place, record.timestamp()[1]),  # a topic made anew reuses its offsets
+            sent_at=record.timestamp()[1] / 1000 if record.timestamp()[1] > 0 else None,
             fault=fault,
             receipt=place,
         )
 
 
+def _consumer_settings(address: str, options: KafkaOptions) -> dict[str, Any]:
+    return {
+        "group.id": options.group,
+        "auto.offset.reset": "earliest",
+        "queued.max.messages.kbytes": BYTES_IN_HAND // 1000,
+        "fetch.max.bytes": BYTES_IN_HAND,
+        "fetch.queue.backoff.ms": 20,
+        **client_settings(address, options),
+    }
+
+
 class _Member:
     """Its calls block. The lock keeps `leave` from closing the consumer under one that was abandoned."""
 
-    def __init__(self, source: str, settings: dict[str, Any], topics: Sequence[str]) -> None:
-        self._source = source
+    def __init__(self, settings: dict[str, Any], topics: Sequence[str], on_loss: Callable[[str], None]):
+        self._topics, self._on_loss = topics, on_loss
         self._lock = threading.Lock()
         self._fatal: str | None = None
-        self._reported: set[int] = set()
-        self._consumer = Consumer({**settings, "error_cb": self._failed})
+        self._errors: dict[int, str] = {}
+        """Since the cluster was last found well. The client reconnects by itself."""
+        self._is_known_well = False
+        self._consumer = Consumer({**settings, "error_cb": self._failed, "logger": self})
         self._consumer.subscribe(list(topics))
 
     def take(self, most: int) -> list[Any]:
+        records: list[Any] = []
         with self._lock:
             first = self._consumer.poll(FETCH_SECONDS)
-            records = [] if first is None else [first, *self._consumer.consume(most - 1, 0)]
+            more, size = [] if first is None else [first], 0
+            while more:
+                records += more
+                size += (added := sum(map(len, more)))
+                fitting = (BYTES_IN_HAND - size) * len(more) // max(added, 1)
+                count = min(most - len(records), fitting, RECORDS_AT_ONCE)
+                more = self._consumer.consume(count, 0) if count > 0 else []
         for error in filter(None, (record.error() for record in records)):
             self._failed(error)
         if self._fatal:
             raise Lost(f"the Kafka consumer failed: {self._fatal}")
-        if records := [record for record in records if record.error() is None]:
-            self._reported.clear()
-        return records
+        return [record for record in records if record.error() is None]
+
+    def look(self) -> tuple[str | None, int]:
+        """What keeps it from reading, if anything, and how many records its partitions have left."""
+        with self._lock:
+            if not self._is_known_well:
+                if trouble := self._find_trouble():
+                    return trouble, 0
+                self._is_known_well, self._errors = True, {}
+            waiting = 0
+            for place in self._consumer.position(self._consumer.assignment()):
+                _, end = self._consumer.get_watermark_offsets(place, cached=True)
+                waiting += max(end - place.offset, 0) if place.offset >= 0 else 0
+            return None, waiting
+
+    def log(self, level: int, form: str, *arguments: object) -> None:
+        """Stands in for the client's logger."""
+        if reset := _find_reset(form % arguments):
+            self._on_loss(f"Kafka no longer has offset {reset[3]} of {reset[1]}, partition {reset[2]}.")
 
     def commit(self, offsets: list[TopicPartition]) -> None:
         with self._lock:
@@ -132,11 +172,22 @@ class _Member:
         with self._lock:
             self._consumer.close()
 
+    def _find_trouble(self) -> str | None:
+        for topic in self._topics:
+            try:
+                named = None if topic.startswith("^") else topic  # or else it is a pattern
+                found = self._consumer.list_topics(named, timeout=ASK_SECONDS).topics
+            except KafkaException as error:
+                return next(iter(self._errors.values()), error.args[0].str())
+            if named and (fault := found[named].error if named in found else None):
+                return f"Kafka topic {topic!r}: {fault.str()}"
+        return (
+            None if self._consumer.assignment() else self._errors.get(KafkaError.GROUP_AUTHORIZATION_FAILED)
+        )
+
     def _failed(self, error: KafkaError) -> None:
-        """The client backs off and reconnects by itself, and so keeps its place in the group."""
         if error.fatal():
             self._fatal = error.str()
-        elif error.code() not in self._reported and error.code() != KafkaError._PARTITION_EOF:
-            self._reported.add(error.code())
-            extra = {"event": "source.lost", "source": self._source}
-            log.warning("Source %s will be tried again: %s", self._source, error.str(), extra=extra)
+        elif error.code() != KafkaError._PARTITION_EOF:
+            self._errors[error.code()] = error.str()
+            self._is_known_well = False

@@ -1,19 +1,16 @@
 """`amqp://` and `amqps://`: a RabbitMQ queue."""
 
 import asyncio
-import contextlib
 import time
-from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from relay.destinations.link import Lost
 from relay.destinations.network import TlsOptions
-from relay.destinations.rabbitmq import PROPERTY_HEADERS, Session, explain, parameters
-from relay.sources.broker import CONNECT_SECONDS, BrokerOptions, BrokerSource
-from relay.sources.rows import text
-from relay.sources.source import FETCH_SECONDS, Incoming
+from relay.destinations.rabbitmq import PROPERTY_HEADERS, parameters
+from relay.sources.rabbitmq_consumer import OFFSET, Consumer
+from relay.sources.rows import Incoming, text
+from relay.sources.source import FETCH_SECONDS, Source, SourceOptions
 from relay.store.database import Database
 
 REPLY_VIA = "relay-reply-via"
@@ -21,13 +18,14 @@ REPLY_VIA = "relay-reply-via"
 
 
 @dataclass(frozen=True)
-class RabbitMQOptions(BrokerOptions, TlsOptions):
+class RabbitMQOptions(SourceOptions, TlsOptions):
     queue: str | None = None
     prefetch: int = 500
 
 
-class RabbitMQ(BrokerSource):
+class RabbitMQ(Source):
     Options = RabbitMQOptions
+    kind = "rabbitmq"
     has_secret_address = True
     takes_requests = True
     one_reader = True
@@ -35,10 +33,7 @@ class RabbitMQ(BrokerSource):
 
     def __init__(self, name: str, address: str, options: RabbitMQOptions) -> None:
         super().__init__(name, address, options)
-        self.address = address
-        self._parameters = parameters(address, options)
-        # By default pika drops the connection at 64 MB, and such a message would then block its queue.
-        self._parameters.max_inbound_message_body_size = self._parameters.MAX_INBOUND_MESSAGE_BODY_SIZE_LIMIT
+        parameters(*self.settings_now())
         self._queue = options.queue or name
         if len(self._queue.encode()) > 255:
             raise ValueError("queue must be at most 255 bytes long")
@@ -46,8 +41,8 @@ class RabbitMQ(BrokerSource):
             raise ValueError("prefetch must be 1 to 65535")
 
     async def open(self, database: Database) -> None:
-        self._consumer = _Consumer()
-        await self._consumer.start(self._parameters, self._queue, self.options.prefetch)
+        self._database, self._consumer = database, Consumer(self._queue, self.options.prefetch)
+        await self._consumer.start(parameters(*self.settings_now()))
 
     async def fetch(self, most: int) -> list[Incoming]:
         consumer = self._consumer
@@ -55,15 +50,16 @@ class RabbitMQ(BrokerSource):
             if await self._last_reader_lingers():
                 await asyncio.sleep(FETCH_SECONDS)
                 return []
-            await consumer.consume()
-        if consumer.cancelled and not consumer.arrived:
-            raise Lost("the consumer was cancelled for a rest")
-        if not consumer.arrived and not consumer.lost:
-            consumer.news.clear()
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(consumer.news.wait(), FETCH_SECONDS)
-        consumer.require_open()
-        return [_incoming(*consumer.arrived.popleft()) for _ in range(min(most, len(consumer.arrived)))]
+            stored = await self._database.all("stream_offset", self.name, self._queue)
+            self._offset: int | None = stored[0][0] if stored else None
+            await consumer.consume(after=self._offset)
+        messages = [self._incoming(*delivery) for delivery in await consumer.take(most)]
+        if consumer.is_stream and messages and self._offset is not None:
+            # Only at the start: later gaps may be the stream's own records of its readers.
+            if (missed := (messages[0].receipt[1] or 0) - self._offset - 1) > 0:
+                self.losses.append(f"RabbitMQ deleted up to {missed:,} of the stream {self._queue} unread.")
+            self._offset = None
+        return messages
 
     async def _last_reader_lingers(self) -> bool:
         """Its messages return when RabbitMQ misses its heartbeats, and later ones must not overtake them."""
@@ -76,102 +72,45 @@ class RabbitMQ(BrokerSource):
         return self.usurped_at is not None
 
     async def fetch_last(self) -> list[Incoming]:
+        if not self._consumer.tag:
+            return []
         await self._consumer.cancel()
-        return await self.fetch(self.options.prefetch) if self._consumer.arrived else []
-
-    def row(self, message: Incoming) -> dict[str, Any]:
-        row = super().row(message)
-        if row["headers"].get("reply-to"):
-            row["headers"][REPLY_VIA] = self.name
-        return row
+        return await self.fetch(self.options.prefetch) if self._consumer.has_more else []
 
     async def acknowledge(self, messages: Sequence[Incoming]) -> None:
-        self._consumer.require_open()
-        self._consumer.session.channel.basic_ack(messages[-1].receipt, multiple=True)
+        tag, offset = messages[-1].receipt
+        if offset is not None:  # a stream does not remember its readers
+            await self._database.all("save_stream_offset", self.name, self._queue, offset)
+        self._consumer.acknowledge(tag)
+
+    async def waiting(self) -> int | None:
+        return self._consumer.waiting()
 
     async def close(self) -> None:
-        await self._consumer.session.close()
+        await self._consumer.close()
 
-
-class _Consumer:
-    """One connection's deliveries. Their tags mean nothing on the next."""
-
-    def __init__(self) -> None:
-        self.session = Session(lambda reason: self._lose(explain(reason)))
-        self.arrived: deque[tuple[Any, Any, bytes]] = deque()
-        self.news = asyncio.Event()
-        self.lost: str | None = None
-        self.tag = ""
-        self.cancelled = False
-
-    async def start(self, settings: Any, queue: str, prefetch: int) -> None:
-        async def prepare() -> None:
-            channel = self.session.channel
-            channel.add_on_cancel_callback(lambda _: self._lose(f"the queue {queue} is gone"))
-            _keep_unreadable(channel)
-            await self._ask(channel.basic_qos, prefetch_count=prefetch)
-
-        self._queue = queue
-        await self.session.open(settings, CONNECT_SECONDS, prepare)
-
-    async def others(self) -> int:
-        reply = await self._ask(self.session.channel.queue_declare, self._queue, passive=True)
-        return int(reply.consumer_count)
-
-    async def consume(self) -> None:
-        reply = await self._ask(self.session.channel.basic_consume, self._queue, self._deliver)
-        self.tag = reply.consumer_tag
-
-    async def cancel(self) -> None:
-        if self.tag and not self.cancelled:
-            self.cancelled = True
-            await self._ask(self.session.channel.basic_cancel, self.tag)
-
-    async def _ask(self, method: Any, *arguments: object, **named: object) -> Any:
-        async with asyncio.timeout(CONNECT_SECONDS):
-            return (await self.session.call(lambda done: method(*arguments, **named, callback=done))).method
-
-    def require_open(self) -> None:
-        if self.lost:
-            raise Lost(f"the connection to RabbitMQ was lost: {self.lost}")
-
-    def _deliver(self, _: object, method: Any, properties: Any, body: bytes) -> None:
-        self.arrived.append((method, properties, body))
-        self.news.set()
-
-    def _lose(self, why: str) -> None:
-        self.lost = why
-        self.news.set()
-
-
-def _keep_unreadable(channel: Any) -> None:
-    """pika rejects a message whose headers it will not decode, and so deletes it. It has no hook for this."""
-    deliver = channel._on_deliver
-
-    def on_deliver(method_frame: Any, header_frame: Any, body: bytes) -> None:
-        if header_frame.decode_error is not None:
-            header_frame.properties.fault = f"its headers could not be read: {header_frame.decode_error}"
-            header_frame.decode_error = None
-        deliver(method_frame, header_frame, body)
-
-    channel._on_deliver = on_deliver
-
-
-def _incoming(method: Any, properties: Any, body: bytes) -> Incoming:
-    headers = dict(properties.headers or {})
-    for name in PROPERTY_HEADERS:
-        if (value := getattr(properties, name.replace("-", "_"))) is not None:
-            headers[name] = value
-    id, reply_to = properties.message_id, properties.reply_to
-    return Incoming(
-        topic=text(headers.get("relay-topic", method.routing_key)),
-        body=body,
-        key=text(headers["relay-key"]) if "relay-key" in headers else None,
-        headers=headers,
-        upstream_id=id,
-        # A client that asks again from a new queue must be answered there.
-        identity=(id, reply_to, properties.correlation_id) if id and reply_to else None,
-        binary=properties.content_type == "application/octet-stream" and "relay-topic" in headers,
-        fault=getattr(properties, "fault", None),
-        receipt=method.delivery_tag,
-    )
+    def _incoming(self, method: Any, properties: Any, body: bytes) -> Incoming:
+        headers = dict(properties.headers or {})
+        for name in PROPERTY_HEADERS:
+            if (value := getattr(properties, name.replace("-", "_"))) is not None:
+                headers[name] = value
+        id, reply_to = properties.message_id, properties.reply_to
+        offset = headers.get(OFFSET) if self._consumer.is_stream else None
+        identity: object = None
+        if id and reply_to:  # a client that asks again from a new queue must be answered there
+            identity = id, reply_to, properties.correlation_id
+        elif not id and offset is not None:
+            identity = self._queue, offset
+        return Incoming(
+            topic=text(headers.get("relay-topic", method.routing_key)),
+            body=body,
+            key=text(headers["relay-key"]) if "relay-key" in headers else None,
+            headers=headers,
+            upstream_id=id,
+            identity=identity,
+            binary=properties.content_type == "application/octet-stream" and "relay-topic" in headers,
+            sent_at=properties.timestamp,
+            own_headers={REPLY_VIA: self.name} if headers.get("reply-to") else {},
+            fault=getattr(properties, "fault", None),
+            receipt=(method.delivery_tag, offset),
+        )

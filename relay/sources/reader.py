@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 import random
 import time
 from collections import Counter, deque
@@ -12,12 +13,12 @@ import orjson
 
 from pool import Stopping
 from relay.destinations.batches import within
-from relay.sources.source import Incoming, Source
+from relay.failures import backoff, describe
+from relay.sources.reports import Reports
+from relay.sources.rows import Incoming
+from relay.sources.source import Source
 from relay.store.connection import Unavailable
 from relay.store.database import Database
-from relay.worker.verdict import backoff, describe
-
-log = logging.getLogger("relay")
 
 BATCH = 1000
 BATCH_BYTES = 8_000_000
@@ -37,15 +38,14 @@ class Reader:
         self._lease = lease
         self._holder = uuid4()
         self._is_open = self._is_held_back = False
-        self._topics = dict.fromkeys([source.fixed_topic] if source.fixed_topic else [])
+        self._topics = dict.fromkeys(filter(None, [source.rows.fixed_topic]))
         self._in_hand: list[Incoming] = []
         self._unstored: deque[list[Incoming]] = deque()
-        self._keep_until = 0.0
+        self._keep_until = math.inf
         """What is in hand must be back with its sender well before a standby can take over."""
         self._room = 0
-        self._look_at = self._fetched_at = self._failed_at = 0.0
-        self._failures = 0
-        self._causes: set[str] = set()
+        self._look_at = self._fetched_at = 0.0
+        self._reports = Reports(source, database, self._holder)
 
     async def run(self, stopping: Stopping) -> None:
         while not stopping.is_set():
@@ -55,7 +55,7 @@ class Reader:
                 # What was fetched goes back to its sender, in its order, unless that counts against it.
                 if not (self._in_hand and self.source.counts_returns and time.monotonic() < self._keep_until):
                     await self._let_go()
-                pause = self._back_off(error)
+                pause = await self._back_off(error)
             if pause:
                 await stopping.sleep(pause)
 
@@ -73,7 +73,8 @@ class Reader:
 
     async def _turn(self, stopping: Stopping) -> float:
         """Returns how long to wait before the next."""
-        async with asyncio.timeout(self._keep_until - time.monotonic() if self._in_hand else None):
+        is_pressed = self._in_hand and self.source.one_reader
+        async with asyncio.timeout(self._keep_until - time.monotonic() if is_pressed else None):
             if not self.database.connected:
                 await self.database.connect()
             if self._room <= 0 or time.monotonic() >= self._look_at:
@@ -83,8 +84,11 @@ class Reader:
             if self._is_open and time.monotonic() - self._fetched_at > HAND_BACK_AFTER:
                 await self._take(await self.source.fetch_last())
                 await self._close_source()
+            if self._is_held_back:
+                await self._reports.held_back(is_open=self._is_open)
             return LOOK_EVERY_WHEN_WAITING
         if not self._is_open:
+            await self._reports.opening()
             self._is_open = True
             async with stopping.interrupt():
                 await self.source.open(self.database)
@@ -93,10 +97,7 @@ class Reader:
         messages = self._in_hand or await self.source.fetch(min(self._room, BATCH))
         self._fetched_at = time.monotonic()
         await self._take(messages)
-        if self._failures and (messages or self._fetched_at > self._failed_at + 2 * BACKOFF_MOST):
-            self._say(logging.INFO, "source.back", "is being read again")
-            self._failures = 0
-            self._causes.clear()
+        await self._reports.read(messages)
         return 0.0
 
     async def _take(self, messages: list[Incoming]) -> None:
@@ -118,27 +119,26 @@ class Reader:
             asked_at = time.monotonic()
             if not (held := await self.database.all("hold_source", source.name, self._holder, self._lease)):
                 await self._close_source()
+                self._is_held_back = False
                 return 0
             self._keep_until = asked_at + self._lease / 2
             if held[0][0]:
                 source.usurped_at = asked_at
-        if source.max_backlog is None:
-            return 100 * BATCH
-        topics = orjson.dumps(list(self._topics))
-        [backlog] = await self.database.one("source_backlog", topics, source.max_backlog)
-        if backlog >= source.max_backlog and not self._is_held_back:
+        topics, most = orjson.dumps(list(self._topics)), source.options.max_backlog
+        [backlog] = await self.database.one("source_backlog", topics, most)
+        if backlog >= most and not self._is_held_back:
             self._is_held_back = True
             text = f"waits, since {backlog:,} messages are still to be delivered (max_backlog)"
-            self._say(logging.WARNING, "source.held_back", text)
-        elif backlog <= source.max_backlog // 2:
+            self._reports.say(logging.WARNING, "source.held_back", text)
+        elif backlog <= most // 2:
             self._is_held_back = False
-        return int(source.max_backlog - backlog)
+        return int(most - backlog)
 
     async def _store(self, messages: list[Incoming]) -> None:
-        rows = [self.source.row(message) for message in messages]
+        rows = [self.source.rows.row(message) for message in messages]
         for n, row in enumerate(rows, 1):
-            row["n"], row["headers"] = n, row["headers"] or None
-        reasons = await self.source.store(self.database, messages, orjson.dumps(rows))
+            row["n"] = n
+        reasons: list[str] = (await self.database.one("receive", self.source.name, orjson.dumps(rows)))[0]
         self._room -= len(messages)
         if not reasons:  # the topic of a refused message could count as unrouted
             latest = dict.fromkeys(row["topic"] for row in rows)
@@ -146,7 +146,7 @@ class Reader:
             self._topics = dict.fromkeys(topics[-REMEMBERED_TOPICS:])
         for reason, count in Counter(reasons).items():
             text = f"keeps {count} message(s) in the table {self.database.schema}.refused: {reason}"
-            self._say(logging.ERROR, "source.refused", text)
+            self._reports.say(logging.ERROR, "source.refused", text)
 
     async def _close_source(self) -> None:
         if self._is_open:
@@ -154,18 +154,14 @@ class Reader:
             try:
                 await asyncio.wait_for(self.source.close(), CLOSE_SECONDS)
             except Exception as error:
-                self._say(logging.DEBUG, "source.close_failed", f"did not close cleanly: {describe(error)}")
+                self._reports.say(
+                    logging.DEBUG, "source.close_failed", f"did not close cleanly: {describe(error)}"
+                )
 
-    def _back_off(self, error: Exception) -> float:
-        self._failures += 1
-        self._failed_at, self._room = time.monotonic(), 0
+    async def _back_off(self, error: Exception) -> float:
+        self._room = 0
         in_database = isinstance(error, Unavailable)
-        cause = f"the database failed: {describe(error)}" if in_database else describe(error)
-        if cause not in self._causes and len(self._causes) < 10:
-            self._causes.add(cause)
-            self._say(logging.WARNING, "source.lost", f"will be tried again: {cause}")
-        return backoff(self._failures, BACKOFF_FIRST, 1.0 if in_database else BACKOFF_MOST, random.random())
-
-    def _say(self, level: int, event: str, text: str) -> None:
-        name = self.source.name
-        log.log(level, "Source %s %s", name, text, extra={"event": event, "source": name})
+        failures = await self._reports.failed(
+            f"the database failed: {describe(error)}" if in_database else describe(error)
+        )
+        return backoff(failures, BACKOFF_FIRST, 1.0 if in_database else BACKOFF_MOST, random.random())

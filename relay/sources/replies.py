@@ -7,10 +7,10 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, cast
 from uuid import uuid5
 
-from pool import BackgroundService, Secret
+from pool import BackgroundService, Secret, is_async
 from relay.destinations import rabbitmq as destination
 from relay.destinations.link import BrokerError
 from relay.errors import InvalidMessage, Reject
@@ -18,8 +18,8 @@ from relay.message import Message
 from relay.options import RouteOptions
 from relay.payloads import encode
 from relay.producer.columns import BINARY
-from relay.routing.handlers import Handler
-from relay.routing.routes import Route, Routing
+from relay.routing.handlers import Handler, Layer
+from relay.routing.routes import Route
 from relay.sources.rabbitmq import REPLY_VIA, RabbitMQ
 from relay.sources.source import Source
 
@@ -28,18 +28,23 @@ log = logging.getLogger("relay")
 MOST_UNSENT = 1000
 
 
-def with_replies(route: Route, all_sources: Sequence[Source]) -> Route:
-    """Leaves alone a route that no request can reach, and a handler that says it returns nothing."""
-    handler, patterns = route.target, route.options.topics
-    if not isinstance(handler, Handler) or handler.batch:
-        return route
-    if inspect.signature(handler.function).return_annotation in (None, "None"):
-        return route
-    sources = [source for source in all_sources if isinstance(source, RabbitMQ)]
-    topics = [source.fixed_topic for source in sources]
-    if not any(topic is None or fnmatchcase(topic, pattern) for topic in topics for pattern in patterns):
-        return route
-    return replace(route, target=replace(handler, wrap=Replier(route, sources)))
+class Repliers:
+    def __init__(self, sources: Sequence[Source]) -> None:
+        self._sources = [source for source in sources if isinstance(source, RabbitMQ)]
+        self.all: list[Replier] = []
+
+    def added_to(self, route: Route) -> Route:
+        """Leaves alone a route that no request can reach, and a handler that says it returns nothing."""
+        handler, patterns = route.target, route.options.topics
+        if not isinstance(handler, Handler) or handler.batch:
+            return route
+        if inspect.signature(handler.function).return_annotation in (None, "None"):
+            return route
+        topics = [source.rows.fixed_topic for source in self._sources]
+        if not any(topic is None or fnmatchcase(topic, pattern) for topic in topics for pattern in patterns):
+            return route
+        self.all.append(replier := Replier(route, self._sources))
+        return replace(route, target=handler.wrapped(Layer.REPLY, replier))
 
 
 class Replier:
@@ -52,7 +57,7 @@ class Replier:
         self._unsent: dict[int, Message] = {}
         """By the request's seq, so that waiting for the broker does not run the handler over and over."""
 
-    def __call__(self, call: Callable[[Message], Any]) -> Callable[[Message], Any]:
+    def __call__(self, call: Callable[[Message], Any], scopes: object) -> Callable[[Message], Any]:
         def answer(request: Message) -> Any:
             """On a thread, what it returns is awaited on the worker's loop."""
             if REPLY_VIA not in request.headers:
@@ -61,7 +66,10 @@ class Replier:
             reply = self._unsent.pop(request.seq, None)
             return self._reply(request, reply, None if reply else call(request), deadline)
 
-        return answer
+        async def answer_on_the_loop(request: Message) -> Any:
+            return await answer(request)
+
+        return answer_on_the_loop if is_async(call) else answer
 
     async def close(self) -> None:
         await asyncio.gather(*(broker.close() for broker in self._brokers.values()))
@@ -95,7 +103,7 @@ class Replier:
             tls = source.options
             self._brokers[name] = destination.RabbitMQ(
                 name,
-                RouteOptions(to=Secret(source.address), timeout=self._route.options.timeout),
+                RouteOptions(to=cast(Secret, source.address), timeout=self._route.options.timeout),
                 destination.RabbitMQOptions(
                     tls.ca_file, tls.cert_file, tls.key_file, tls.tls_verify, routing_key="{key}"
                 ),
@@ -106,9 +114,8 @@ class Replier:
 class Replies(BackgroundService):
     """Closes a worker's connections for replies, after its drain."""
 
-    def __init__(self, routing: Routing) -> None:
-        wraps = [route.target.wrap for route in routing.routes if isinstance(route.target, Handler)]
-        self._repliers = [wrap for wrap in wraps if isinstance(wrap, Replier)]
+    def __init__(self, repliers: Repliers) -> None:
+        self._repliers = repliers.all
 
     async def stop(self) -> None:
         await asyncio.gather(*(replier.close() for replier in self._repliers))

@@ -1,45 +1,34 @@
-"""All that a source implements. Storing, back-off and back-pressure are the reader's work."""
+"""All that a broker's source implements. Storing, back-off and back-pressure are the reader's work."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar
-from uuid import UUID
 
+from pool import current
+from relay.destinations.addresses import canonical
+from relay.sources.rows import Incoming, RowMaker
 from relay.store.database import Database
 
 FETCH_SECONDS = 0.25
-
-
-@dataclass(slots=True)
-class Incoming:
-    """A message as its sender wrote it. Its text may be anything, since `rows.py` makes it fit to store."""
-
-    topic: str | bytes | None
-    body: bytes
-    key: str | bytes | None = None
-    headers: Mapping[Any, object] = field(default_factory=dict)
-    upstream_id: str | bytes | None = None
-    identity: object = None
-    """What a repeat has too, where that is more than `upstream_id`."""
-    id: UUID | None = None
-    """Where the message is to keep an id that it has."""
-    binary: bool = False
-    """Whether the body is known not to be JSON."""
-    fault: str | None = None
-    """Why it must be kept among the refused."""
-    receipt: Any = None
-    """Whatever the source needs in order to acknowledge it."""
+CONNECT_SECONDS = 10.0
+BYTES_IN_HAND = 16_000_000
+"""About the most that one `fetch` returns, and the most that a source reads ahead."""
 
 
 @dataclass(frozen=True)
 class SourceOptions:
     enabled: bool = True
+    topic: str | None = None
+    key: str = "{key}"
+    dedupe: bool = True
+    max_backlog: int = 100_000
 
 
 class Source:
     """Any exception closes the source, and it is opened again after a back-off."""
 
     Options: ClassVar[type[Any]] = SourceOptions
+    kind: ClassVar[str]
     has_secret_address: ClassVar[bool] = False
     takes_requests: ClassVar[bool] = False
 
@@ -49,21 +38,22 @@ class Source:
     """When this reader took over from one that never let go, and that may still hold messages."""
     counts_returns = False
     """Whether the sender may drop a message that is handed back often, as a quorum queue does."""
-    max_backlog: int | None = None
-    fixed_topic: str | None = None
-    """The topic of all its messages, if they have the same."""
+    trouble: str | None = None
+    """Why nothing can be read, where the client goes on trying by itself and so nothing is raised."""
 
     def __init__(self, name: str, address: str, options: Any) -> None:
         """Check the settings, raising ValueError. Runs in every process, so connect in `open`."""
-        self.name = name
-        self.options = options
+        if not 0 < options.max_backlog <= 1_000_000_000:
+            raise ValueError("max_backlog must be 1 to 1,000,000,000")
+        self.name, self.address, self.options = name, address, options
+        topic = name if options.topic is None else options.topic
+        self.rows = RowMaker(name, topic, options.key, dedupe=options.dedupe)
+        self.losses: list[str] = []
+        """What the broker has deleted before it was read. The reader reports each, and removes it."""
 
-    async def is_empty(self, database: Database) -> bool:
-        """For `--until-empty`, which waits only for a source that can tell."""
-        return True
-
-    async def check(self, database: Database) -> None:
-        """Raise RelayError for what should keep the host from starting."""
+    def settings_now(self) -> tuple[str, Any]:
+        """The address and the options as their files have them now, for a new connection."""
+        return canonical(current(self.address)), current(self.options)
 
     async def open(self, database: Database) -> None:
         raise NotImplementedError
@@ -76,17 +66,12 @@ class Source:
         """Before a rest: asks for no more, and returns what should be stored rather than handed back."""
         return []
 
-    def row(self, message: Incoming) -> dict[str, Any]:
-        """The message as `receive` in `sql/functions` takes it."""
-        raise NotImplementedError
-
-    async def store(self, database: Database, messages: Sequence[Incoming], rows: bytes) -> list[str]:
-        """Commits the rows, and returns the reason for each that was refused."""
-        reasons: list[str] = (await database.one("receive", self.name, rows))[0]
-        return reasons
-
     async def acknowledge(self, messages: Sequence[Incoming]) -> None:
         """Called with what `fetch` returned, once all of it is committed."""
+
+    async def waiting(self) -> int | None:
+        """About how many messages the broker still has, if it will say. Asked every few seconds."""
+        return None
 
     async def close(self) -> None:
         """Hands back whatever was not acknowledged. Also called when `open` has failed."""

@@ -1,5 +1,5 @@
 -- name: receive
-SELECT {schema}.receive($1, $2::json, NULL);
+SELECT {schema}.receive($1, $2::json);
 
 -- name: source_backlog
 SELECT {schema}.backlog(ARRAY(SELECT json_array_elements_text($1::json)), $2);
@@ -14,51 +14,57 @@ RETURNING EXISTS (SELECT FROM {schema}.source_lease WHERE source = $1 AND holder
 -- name: release_source
 DELETE FROM {schema}.source_lease WHERE source = $1 AND holder = $2::uuid;
 
--- name: table_has_rows
-SELECT {schema}.has_rows({schema}.find_table($1));
+-- name: report_source
+-- Where several hosts read, one that fails does not hide another that has lately been well.
+INSERT INTO {schema}.source AS s (name, kind, reader, state, cause, since, waiting, lag_seconds, seen_at)
+VALUES ($1, $2, $3::uuid, $4, $5, now(), $6, $7, now())
+ON CONFLICT (name) DO UPDATE SET reader = excluded.reader, state = excluded.state, cause = excluded.cause,
+    since = CASE WHEN s.state = excluded.state AND s.since IS NOT NULL THEN s.since ELSE now() END,
+    waiting = excluded.waiting, lag_seconds = excluded.lag_seconds, seen_at = now()
+WHERE excluded.state <> 'failing' OR s.state = 'failing' OR s.reader = excluded.reader
+    OR (s.seen_at > now() - interval '10 s') IS NOT TRUE;
 
--- name: describe_table
-SELECT format('%I.%I', nspname, relname), relnamespace = {schema_text}::regnamespace,
-    has_table_privilege(c.oid, 'SELECT') AND has_table_privilege(c.oid, 'DELETE')
-        AND has_any_column_privilege(c.oid, 'UPDATE'),
-    current_setting('track_commit_timestamp')::boolean
-FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
-WHERE c.oid = {schema}.find_table($1) AND relkind IN ('r', 'p');
+-- name: source_states
+SELECT * FROM {schema}.source_states();
 
--- name: describe_columns
--- Each column's name, whether it holds bytes, and whether a sequence numbers it.
-SELECT attname::text, atttypid = 'bytea'::regtype,
-    attidentity <> '' OR coalesce(pg_get_expr(adbin, adrelid) LIKE 'nextval(%', false)
-FROM pg_attribute LEFT JOIN pg_attrdef ON adrelid = attrelid AND adnum = attnum
-WHERE attrelid = $1::regclass AND attnum > 0 AND NOT attisdropped ORDER BY attnum;
+-- name: refused_list
+SELECT position, refused_at, source, topic, key, octet_length(body) AS bytes, reason FROM {schema}.refused
+WHERE ($1::text IS NULL OR source = $1) AND ($2::bigint[] IS NULL OR position = ANY($2)) ORDER BY position LIMIT $3;
 
--- name: list_rows
--- relay/sources/table.py fills in the other names in braces, here and below. The table may have no
--- index to sort by, so one sort serves many batches. `xmin` tells a row from a later one in its place.
-SELECT t.tableoid::bigint, t.ctid::text, t.xmin::text, {key}, coalesce(pg_column_size({payload}), 0)
-FROM {table} t ORDER BY {order} LIMIT $1;
+-- name: refused_count
+SELECT count(*), max(position) FROM {schema}.refused
+WHERE ($1::text IS NULL OR source = $1) AND ($2::bigint[] IS NULL OR position = ANY($2));
 
--- name: read_rows
-SELECT listed.n::integer, {id}, {topic}, {body}, {headers}
-FROM unnest($1::oid[], $2::tid[], $3::xid[]) WITH ORDINALITY listed(part, place, version, n)
-JOIN {table} t ON t.ctid = listed.place AND t.tableoid = listed.part AND t.xmin = listed.version
-WHERE t.ctid = ANY($2::tid[]) ORDER BY listed.n;
+-- name: refused_next
+SELECT position, source, operation IS NOT NULL FROM {schema}.refused
+WHERE ($1::text IS NULL OR source = $1) AND ($2::bigint[] IS NULL OR position = ANY($2))
+    AND position > $3 AND position <= $4
+ORDER BY position LIMIT 50 FOR UPDATE;
 
--- name: move_rows
--- Deletes the rows and stores their messages in one transaction. A row that is locked, or has
--- changed, holds back the later rows of its key.
-WITH listed AS (
-    SELECT part, place, version, lane, n::integer
-    FROM unnest($3::oid[], $4::tid[], $5::xid[], $6::integer[]) WITH ORDINALITY l(part, place, version, lane, n)
-), locked AS MATERIALIZED (
-    SELECT listed.n FROM listed
-    JOIN {table} t ON t.ctid = listed.place AND t.tableoid = listed.part AND t.xmin = listed.version
-    WHERE t.ctid = ANY($4::tid[]) FOR UPDATE OF t SKIP LOCKED
-), judged AS (
-    SELECT *, bool_and(n IN (SELECT n FROM locked)) OVER (PARTITION BY lane ORDER BY n) AS is_free FROM listed
-), deleted AS (
-    DELETE FROM {table} t USING judged
-    WHERE t.ctid = ANY($4::tid[]) AND t.ctid = judged.place AND t.tableoid = judged.part AND judged.is_free
-    RETURNING judged.n
+-- name: refused_discard
+DELETE FROM {schema}.refused
+WHERE ($1::text IS NULL OR source = $1) AND ($2::bigint[] IS NULL OR position = ANY($2)) AND position <= $3;
+
+-- name: refused_retry
+WITH gone AS (DELETE FROM {schema}.refused WHERE position = $1 RETURNING *)
+SELECT {schema}.send_row(source, id::text, coalesce($2, topic), key, NULL, CASE WHEN NOT $3 THEN headers END, NULL, body, true)
+FROM gone;
+
+-- name: refused_again
+UPDATE {schema}.refused SET reason = $2 WHERE position = $1;
+
+-- name: record_brokers
+WITH wanted AS (SELECT * FROM unnest($1::text[], $2::text[]) w(name, kind)), gone AS (
+    DELETE FROM {schema}.source WHERE function_name IS NULL AND name NOT IN (SELECT name FROM wanted)
 )
-SELECT {schema}.receive($1, $2::json, moved), moved FROM (SELECT ARRAY(SELECT n FROM deleted) AS moved) d;
+INSERT INTO {schema}.source AS s (name, kind) SELECT * FROM wanted
+ON CONFLICT (name) DO UPDATE SET kind = excluded.kind WHERE s.kind <> excluded.kind;
+
+-- name: stream_offset
+SELECT stream_offset FROM {schema}.source WHERE name = $1 AND stream = $2;
+
+-- name: save_stream_offset
+UPDATE {schema}.source SET stream = $2, stream_offset = $3 WHERE name = $1;
+
+-- name: report_source_loss
+SELECT {schema}.report_problem($1, $2, $3, $4) IS NULL;

@@ -1,4 +1,4 @@
--- What sources call. A batch is a JSON array, in which `n` numbers the messages, and a body is
+-- What the sources that read a broker call. A batch is a JSON array, in which `n` numbers the messages, and a body is
 -- either `payload`, its JSON text, or `base64`.
 
 CREATE OR REPLACE FUNCTION {schema}.unpack(batch json)
@@ -10,28 +10,24 @@ RETURNS TABLE (
 $$;
 
 -- Stores each message in the outbox, or in `refused` with the reason, and returns the reasons.
--- `chosen` limits it to some of the batch.
-CREATE OR REPLACE FUNCTION {schema}.receive(source_name text, batch json, chosen integer[]) RETURNS text[]
+CREATE OR REPLACE FUNCTION {schema}.receive(source_name text, batch json) RETURNS text[]
 LANGUAGE plpgsql {scanning} AS $$
 DECLARE
     m record;
     reasons text[] := '{}';
 BEGIN
-    -- The sender's copy is about to be acknowledged away, so this commit must outlast a crash.
-    IF current_setting('synchronous_commit') = 'off' THEN
-        PERFORM set_config('synchronous_commit', 'on', true);
-    END IF;
+    PERFORM commit_durably(); -- the sender's copy is about to be acknowledged away
     BEGIN
         INSERT INTO outbox (id, topic, key, dedupe_key, headers, payload, payload_bytes)
         SELECT id, CASE WHEN fault IS NULL THEN topic END, key, dedupe_key, headers, payload::json,
             decode(base64, 'base64')
-        FROM unpack(batch) WHERE chosen IS NULL OR n IN (SELECT unnest(chosen)) ORDER BY n;
+        FROM unpack(batch) ORDER BY n;
         RETURN reasons;
     EXCEPTION WHEN integrity_constraint_violation OR data_exception OR program_limit_exceeded THEN
         NULL; -- one at a time, to find which
     END;
 
-    FOR m IN SELECT * FROM unpack(batch) WHERE chosen IS NULL OR n IN (SELECT unnest(chosen)) ORDER BY n LOOP
+    FOR m IN SELECT * FROM unpack(batch) ORDER BY n LOOP
         BEGIN
             INSERT INTO outbox (id, topic, key, dedupe_key, headers, payload, payload_bytes)
             SELECT m.id, m.topic, m.key, m.dedupe_key, m.headers, m.payload::json, decode(m.base64, 'base64')
@@ -71,13 +67,4 @@ BEGIN
         )), 0)
         FROM route r WHERE EXISTS (SELECT FROM unnest(their_topics) theirs WHERE takes(theirs, likes, regexes))
     );
-END $$;
-
--- These two keep the caller's search path, by which a table's name is meant.
-CREATE OR REPLACE FUNCTION {schema}.find_table(quoted text) RETURNS regclass LANGUAGE sql STABLE
-RETURN coalesce(to_regclass(quoted), to_regclass(lower(quoted)));
-
-CREATE OR REPLACE FUNCTION {schema}.has_rows(source_table regclass, OUT any_row boolean) LANGUAGE plpgsql STRICT AS $$
-BEGIN
-    EXECUTE format('SELECT EXISTS (SELECT FROM %s)', source_table) INTO any_row;
 END $$;

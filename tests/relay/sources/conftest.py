@@ -1,12 +1,19 @@
 import asyncio
+import json
 import threading
 from contextlib import ExitStack, contextmanager
 
 import pytest
+from click.testing import CliRunner
+from psycopg.rows import dict_row
 
 import pool
 import relay
+from relay.cli.sources import command
+from relay.routing.routes import deploy
 from relay.sources.reader import Reader
+from relay.sources.settings import build_sources
+from relay.store.connection import connect
 from relay.store.database import Database
 from tests.support.brokers import kafka, moto, rabbitmq
 from tests.support.waiting import wait_until
@@ -28,8 +35,28 @@ class Sources:
         app.check()
         return app
 
+    def built(self, settings):
+        return build_sources(self.checked(settings).settings)
+
+    def migrate(self, settings, url=None):
+        """Returns what it says that it did."""
+        with connect(url or self.url) as conn:
+            return " ".join(deploy(conn, "relay", self.checked(settings).routing))
+
+    def command(self, *arguments, code=0):
+        """Runs `relay sources` in this process, with the settings that were last given."""
+        given = [*map(str, arguments), "--config", self.folder / "sources.toml"]
+        done = CliRunner().invoke(command, given, env={"DATABASE_URL": self.url}, catch_exceptions=False)
+        assert done.exit_code == code, done.output
+        return done.output if code or "--text" in arguments else json.loads(done.stdout)
+
+    def state(self):
+        """That of the only source, or nothing."""
+        with self.db.cursor(row_factory=dict_row) as cursor:
+            return cursor.execute("SELECT * FROM relay.source_states()").fetchone() or {}
+
     def start(self, settings, change=lambda source: None):
-        for source in self.checked(settings).sources:
+        for source in self.built(settings).brokers:
             change(source)
             self.running.enter_context(self.reading(source))
 
@@ -47,9 +74,11 @@ class Sources:
 
         thread = threading.Thread(target=asyncio.run, args=[read()], daemon=True)
         thread.start()
-        yield
-        stopping.set()
-        thread.join(30)
+        try:
+            yield
+        finally:
+            stopping.set()
+            thread.join(30)
 
     def stored(self, count=0, columns="payload"):
         """Waits for that many, and returns all."""

@@ -177,7 +177,7 @@ def test_a_source_carries_on_after_its_broker_was_down(sources, sender):
 
 
 def test_a_standby_takes_over_in_order(sources, queue):
-    [first] = sources.checked(queue.source(prefetch=3)).sources
+    [first] = sources.built(queue.source(prefetch=3)).brokers
     with sources.reading(first):
         queue.send(b"-1")
         sources.stored(1)

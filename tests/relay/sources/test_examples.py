@@ -54,6 +54,7 @@ def test_debeziums_table_reaches_kafka_as_its_router_would_send_it_before_and_af
     topic = Orders(kafka)
     shutil.copytree(EXAMPLES / "debezium_to_kafka", project.folder, dirs_exist_ok=True)
     project.db.execute((project.folder / "outbox.sql").read_text())
+    assert "Moved 1 row" in project.cli("migrate").stdout
     project.drain(routes__kafka__to=kafka.url)
     [record] = topic.records()
     assert (record.topic(), record.key()) == ("outbox.event.order", b"7")
@@ -61,9 +62,11 @@ def test_debeziums_table_reaches_kafka_as_its_router_would_send_it_before_and_af
     assert record.value() == b'{"id": 7, "total": 12.50}'
 
     insert = "INSERT INTO outbox VALUES (gen_random_uuid(), 'order', '7', 'OrderChanged', %s)"
+    project.settings("")
+    assert "is removed" in project.cli("migrate").stdout
     project.db.execute(insert, ['"published by the connector"'])
     project.settings(code_blocks("debezium.md", "toml")[0])
-    project.db.execute(code_blocks("debezium.md", "sql")[0])
+    project.cli("migrate")
     with project.db.transaction():
         project.db.execute(insert, ["1"])
         project.db.execute("DELETE FROM outbox WHERE payload = '1'")

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 import pytest
 
 import relay
+from relay.routing.handlers import Layer
 from relay.sources.rabbitmq import REPLY_VIA
-from relay.sources.replies import Replier
 from tests.support.brokers import free_port, need_module
 from tests.support.consumers import RabbitMQHarness
 
@@ -19,7 +19,7 @@ def test_only_a_handler_that_may_reply_is_wrapped(sources):
     app.handler("other", name="elsewhere")(answers)
     app.handler("asked")(returns_nothing)
     sources.checked('[sources.asked]\nfrom = "amqp://127.0.0.1:1/"', app)
-    wrapped = {route.name: isinstance(route.target.wrap, Replier) for route in app.routes}
+    wrapped = {route.name: Layer.REPLY in dict(route.target.wrappers) for route in app.routes}
     assert wrapped == {"answers": True, "elsewhere": False, "returns_nothing": False}
 
 
@@ -28,13 +28,13 @@ async def test_a_reply_that_waits_for_its_broker_uses_no_attempt_and_no_second_c
     app = relay.App()
     app.handler("asked", name="answer")(lambda message: calls.append(message) or 42)
     [route] = sources.checked(f'[sources.asked]\nfrom = "amqp://127.0.0.1:{free_port()}/"', app).routes
-    call = route.target.bind(SimpleNamespace(bind=lambda function, _: function), [])
+    call = route.target.bind(SimpleNamespace(bind=lambda function, _: function))
     request = relay.Message("asked", b"1", headers={REPLY_VIA: "asked", "reply-to": "client"})
     for _ in range(3):
         with pytest.raises(relay.Unreachable):
             await call(request)
     assert calls == [request]
-    await route.target.wrap.close()
+    await dict(route.target.wrappers)[Layer.REPLY].close()
 
 
 def test_a_plain_handlers_reply_arrives_after_a_crash_and_with_its_correlation_id(project, rabbitmq):

@@ -1,14 +1,20 @@
 import pytest
 
 import pool
-from relay.sources import build_sources
+from relay.sources.settings import build_sources
 from tests.support.pages import code_blocks
 
 
 def test_the_documented_sources_are_valid_and_one_can_be_turned_off(sources, monkeypatch):
     monkeypatch.setenv("RELAY_SOURCES__ORDERS__ENABLED", "false")
     app = sources.checked(code_blocks("sources.md", "toml")[0])
-    assert [source.name for source in build_sources(app.settings)] == ["payments", "clicks", "legacy"]
+    found = build_sources(app.settings)
+    assert [source.name for source in found.brokers + found.captures] == [
+        "payments",
+        "clicks",
+        "legacy",
+        "users",
+    ]
     assert "password@" not in str(app.settings.report())
 
 
@@ -29,6 +35,8 @@ def test_the_documented_sources_are_valid_and_one_can_be_turned_off(sources, mon
             "cannot set enable.auto.commit",
         ),
         ('from = "kafka://h"\ngroup = "g"\nclient.nonsense = 1', "nonsense"),
+        ('from = "changes:t"\noperations = []', "operations must have"),
+        ('from = "changes:t"\noperations = ["upsert"]', "insert"),
         ('from = "table:"', "must look like"),
         ('from = "table:t"\nkey = "order_id"', '"{order_id}"'),
         ('from = "table:t"\ntopic = "{a"', "each in braces"),

@@ -1,0 +1,131 @@
+-- What a captured table's trigger calls. `relay/sources/capture` writes that trigger's own function.
+-- These run inside the application's commit, so they make no settings of their own.
+
+-- Enqueues a row of an outbox table. With `maybe_json`, bytes that are JSON become a JSON payload.
+CREATE OR REPLACE FUNCTION {schema}.send_row(
+    source_name text, row_id text, topic text, key text, key_scope text, headers jsonb,
+    payload json, bytes bytea, maybe_json boolean
+) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    id uuid;
+BEGIN
+    IF row_id IS NULL OR row_id = '' THEN
+        id := gen_random_uuid();
+    ELSIF translate(row_id, '0123456789abcdefABCDEF', repeat('0', 22)) IN ('00000000-0000-0000-0000-000000000000', repeat('0', 32)) THEN
+        id := row_id::uuid;
+    ELSE -- a UUID of version 8, which is the same for a repeat and differs between sources
+        id := overlay(overlay(left(encode(sha256(convert_to(source_name || ' ' || row_id, 'UTF8')), 'hex'), 32)
+            PLACING '8' FROM 13) PLACING '8' FROM 17)::uuid;
+        headers := coalesce(headers, '{}') || jsonb_build_object('source-id', row_id);
+    END IF;
+    IF octet_length(key) > 1024 THEN -- a hash keeps its order
+        headers := coalesce(headers, '{}') || jsonb_build_object('source-key', key);
+        key := encode(sha256(convert_to(key, 'UTF8')), 'hex');
+    END IF;
+    IF maybe_json AND bytes IS NOT NULL THEN
+        BEGIN
+            payload := convert_from(bytes, 'UTF8')::json;
+            bytes := NULL;
+        EXCEPTION WHEN data_exception OR program_limit_exceeded THEN
+            NULL;
+        END;
+    END IF;
+    INSERT INTO {schema}.outbox (id, topic, key, lane, headers, payload, payload_bytes)
+    VALUES (id, topic, key, {schema}.scoped_lane(key, key_scope), nullif(headers, '{}'),
+        CASE WHEN bytes IS NULL THEN coalesce(payload, 'null') END, bytes);
+END $$;
+
+-- Enqueues an insert, an update or a delete. With `split_moves`, a row whose primary key changes is
+-- deleted under one key and inserted under the other, so that each key's history is whole.
+CREATE OR REPLACE FUNCTION {schema}.send_change(
+    prefix text, operation text, old_key text, new_key text, old_state json, new_state json, headers jsonb,
+    skip_same boolean, split_moves boolean
+) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    IF operation = 'UPDATE' AND old_key <> new_key THEN
+        IF split_moves THEN
+            PERFORM {schema}.send_change(prefix, 'DELETE', old_key, NULL, old_state, NULL, headers, false, false);
+            operation := 'INSERT';
+        END IF;
+    ELSIF operation = 'UPDATE' AND skip_same AND old_state::text = new_state::text THEN
+        RETURN;
+    END IF;
+    PERFORM {schema}.send_row(
+        NULL, NULL, prefix || '.' || lower(operation COLLATE "C"), coalesce(new_key, old_key), prefix, headers,
+        to_json(change), NULL, false)
+    FROM (SELECT CASE WHEN operation <> 'INSERT' THEN old_state END AS old,
+        CASE WHEN operation <> 'DELETE' THEN new_state END AS new) change;
+END $$;
+
+CREATE OR REPLACE FUNCTION {schema}.column_names(row_type regtype) RETURNS text[] LANGUAGE sql STABLE AS $$
+    SELECT ARRAY(
+        SELECT attname::text FROM pg_catalog.pg_attribute JOIN pg_catalog.pg_type t ON typrelid = attrelid
+        WHERE t.oid = row_type AND attnum > 0 AND NOT attisdropped ORDER BY attnum)
+$$;
+
+-- A row as JSON. If only some columns are to be `shown`, the others are null. But where one of those has
+-- been renamed, any column could be it, and the row is kept whole.
+CREATE OR REPLACE FUNCTION {schema}.row_showing(whole anyelement, shown text[]) RETURNS json LANGUAGE plpgsql STRICT AS $$
+DECLARE
+    names text[] := {schema}.column_names(pg_typeof(whole));
+    nulls jsonb := (SELECT jsonb_object_agg(name, NULL::text) FROM unnest(names) name WHERE name <> ALL(shown));
+BEGIN
+    IF shown = '{}' OR nulls IS NULL OR NOT shown <@ names THEN
+        RETURN to_json(whole);
+    END IF;
+    BEGIN
+        RETURN to_json(jsonb_populate_record(whole, nulls));
+    EXCEPTION WHEN integrity_constraint_violation THEN -- a domain that forbids NULL
+        RETURN (SELECT json_object_agg(key, CASE WHEN key = ANY(shown) THEN value END) FROM json_each(to_json(whole)));
+    END;
+END $$;
+
+-- Runs `sending` on a row, or else keeps the row in `refused`, under the topic and key that `naming` gives.
+-- Both take the operation, the old row and the new row. They are planned afresh, so they still work
+-- where a column's new type has broken the plan that a session keeps for the trigger.
+CREATE OR REPLACE FUNCTION {schema}.send_or_refuse(
+    source_name text, sending text, naming text, shown text[], its_operation text, old_row anyelement, new_row anyelement
+) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    why text;
+    its_topic text;
+    its_key text;
+BEGIN
+    BEGIN
+        EXECUTE sending USING its_operation, old_row, new_row;
+        RETURN;
+    EXCEPTION WHEN OTHERS THEN
+        why := SQLERRM;
+    END;
+    BEGIN
+        EXECUTE naming INTO its_topic, its_key USING its_operation, old_row, new_row;
+    EXCEPTION WHEN OTHERS THEN
+        NULL; -- their columns are the ones that are gone
+    END;
+    INSERT INTO {schema}.refused (source, reason, id, topic, key, operation, body)
+    SELECT source_name, why, gen_random_uuid(), its_topic, its_key, its_operation, convert_to(to_json(whole)::text, 'UTF8')
+    FROM (SELECT {schema}.row_showing(old_row, shown) AS old, {schema}.row_showing(new_row, shown) AS new) whole;
+END $$;
+
+-- Makes a refused row a row of its table again. A column that was renamed since is known by its position.
+CREATE OR REPLACE FUNCTION {schema}.restored_row(kept json, blank anyelement, needed text[]) RETURNS anyelement
+LANGUAGE plpgsql AS $$
+DECLARE
+    names text[] := {schema}.column_names(pg_typeof(blank));
+    had text[];
+    lacking text;
+BEGIN
+    IF json_typeof(kept) = 'null' THEN
+        RETURN NULL;
+    END IF;
+    had := ARRAY(SELECT json_object_keys(kept));
+    IF cardinality(had) = cardinality(names) THEN
+        SELECT json_object_agg(CASE WHEN key <> ALL(names) AND names[n] <> ALL(had) THEN names[n] ELSE key END, value)
+        INTO kept FROM json_each(kept) WITH ORDINALITY fields(key, value, n);
+    END IF;
+    SELECT name INTO lacking FROM unnest(needed) name WHERE kept -> name IS NULL;
+    IF FOUND THEN
+        RAISE EXCEPTION 'the row was refused while its table had no column %', lacking;
+    END IF;
+    RETURN json_populate_record(blank, kept);
+END $$;

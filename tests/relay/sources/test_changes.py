@@ -1,0 +1,126 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import psycopg
+import pytest
+
+from relay.sources.capture import backfill, triggers
+from relay.store.connection import connect
+from tests.support.pages import code_blocks
+
+SOURCE = '[sources.people]\nfrom = "changes:users"\n'
+SENT = "topic, key, payload"
+
+
+@pytest.fixture(autouse=True)
+def table(db):
+    db.execute("CREATE TABLE users (id integer PRIMARY KEY, email text, plan text, password text)")
+
+
+def user(id, email=None, plan=None, password=None):
+    return {"id": id, "email": email, "plan": plan, "password": password}
+
+
+def run_backfill(sources, progress):
+    with connect(sources.url) as conn:
+        mapping = triggers.fit_installed(conn, "relay", sources.built(SOURCE).captures[0])
+        return backfill.backfill(conn, mapping, progress)
+
+
+def test_each_change_has_its_topic_key_and_both_states(sources, db):
+    sources.migrate(SOURCE)
+    with db.transaction():
+        db.execute("INSERT INTO users VALUES (7, 'a')")
+        db.execute("UPDATE users SET email = 'b'")
+        db.execute("UPDATE users SET id = 8")
+        db.execute("DELETE FROM users")
+    db.execute("ALTER TABLE users ADD later integer; INSERT INTO users (id, later) VALUES (9, 1)")
+    assert sources.stored(columns=SENT) == [
+        ("users.insert", "7", {"old": None, "new": user(7, "a")}),
+        ("users.update", "7", {"old": user(7, "a"), "new": user(7, "b")}),
+        ("users.delete", "7", {"old": user(7, "b"), "new": None}),
+        ("users.insert", "8", {"old": None, "new": user(8, "b")}),
+        ("users.delete", "8", {"old": user(8, "b"), "new": None}),
+        ("users.insert", "9", {"old": None, "new": user(9) | {"later": 1}}),
+    ]
+    assert sources.state()["state"] == "ok" and sources.migrate(SOURCE) == ""
+
+
+def test_the_documented_choice_of_columns_and_operations_keeps_the_rest_out_even_of_refused(sources, db):
+    sources.migrate(code_blocks("sources.md", "toml")[2])
+    db.execute("INSERT INTO users VALUES (7, 'a', 'free', 'hunter2')")
+    for change in "password = 'hunter3'", "plan = 'paid'", "email = repeat('x', 17000000)":
+        db.execute(f"UPDATE users SET {change}")
+    db.execute("DELETE FROM users")
+    free, paid = ({"id": 7, "email": "a", "plan": plan} for plan in ("free", "paid"))
+    assert sources.stored() == [{"old": None, "new": free}, {"old": free, "new": paid}]
+    [(topic, key, body)] = sources.refused("topic, key, body")
+    assert (topic, key) == ("users.update", "7") and b'"paid"' in body and b"hunter" not in body
+
+
+def test_a_change_that_a_renamed_column_refused_is_retried(sources, db):
+    db.execute("INSERT INTO users VALUES (7, 'a')")
+    sources.migrate(SOURCE + 'columns = ["email"]')
+    db.execute("ALTER TABLE users RENAME email TO address")
+    db.execute("UPDATE users SET address = 'b'")
+    sources.migrate(SOURCE + 'columns = ["address"]')
+    sources.command("refused", "retry", "--all", "--yes")
+    assert sources.stored() == [{"old": {"address": "a"}, "new": {"address": "b"}}]
+
+
+def test_a_key_of_several_columns_is_the_same_from_any_session_and_from_a_backfill(sources, db):
+    db.execute("CREATE TABLE readings (meter text, at timestamptz, last integer, PRIMARY KEY (meter, at))")
+    sources.migrate('[sources.r]\nfrom = "changes:public.readings"')
+    db.execute("SET timezone = 'Asia/Tokyo'")
+    hours = "generate_series(timestamptz '2027-01-01Z', '2027-01-02 15:00Z', '1 h')"
+    db.execute(f"INSERT INTO readings SELECT 'm', {hours}")
+    assert sources.command("backfill", "public.readings", "--yes")["sent"] == 40
+    sent = sources.stored(columns="topic, key")
+    assert sent[0] == ("public.readings.insert", '["m", "2027-01-01T00:00:00+00:00"]')
+    assert sorted(sent[40:]) == sent[:40]
+    db.execute("ALTER TABLE readings DROP CONSTRAINT readings_pkey")
+    assert "out of date" in sources.state()["cause"]
+
+
+def test_a_source_that_is_renamed_sends_each_change_once(sources, db):
+    sources.migrate(SOURCE)
+    assert "backfill" not in sources.migrate(SOURCE.replace("people", "folk"))
+    db.execute("INSERT INTO users VALUES (1)")
+    assert len(sources.stored()) == 1 and sources.state()["name"] == "folk"
+
+
+def test_an_interrupted_backfill_goes_on_where_it_was(sources, db):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    db.execute("INSERT INTO users SELECT generate_series(1, 100)")
+    sources.migrate(SOURCE)
+    assert "add --yes" in sources.command("backfill", "people", code=1)
+    with pytest.raises(KeyboardInterrupt):
+        run_backfill(sources, interrupt)
+    rest = 100 - len(sources.stored())
+    assert 0 < rest < 100
+    assert sources.command("backfill", "people", "--yes") == {"sent": rest, "matched": rest, "dry_run": False}
+    assert sorted(sources.stored(columns="key::integer")) == list(range(1, 101))
+    assert sources.stored(columns="topic, headers")[0] == ("users.insert", {"backfill": "true"})
+    assert sources.command("backfill", "people", "--dry-run")["matched"] == 100
+
+
+def test_a_backfill_never_sends_an_old_state_after_a_new_one_nor_holds_rows_while_it_waits(sources, db):
+    db.execute("INSERT INTO users SELECT generate_series(1, 60), 'old'")
+    sources.migrate(SOURCE)
+    with psycopg.connect(sources.url) as application, ThreadPoolExecutor() as threads:
+        application.execute("UPDATE users SET email = 'new' WHERE id IN (20, 50)")
+        application.execute("UPDATE users SET id = 55555 WHERE id = 21")
+        application.execute("DELETE FROM users WHERE id = 22")
+        running = threads.submit(run_backfill, sources, lambda _: None)
+        try:
+            sources.stored(19)
+            application.execute("UPDATE users SET email = 'new' WHERE id IN (19, 23)")  # would deadlock
+        finally:
+            application.commit()
+        running.result(60)
+    rebuilt = {}
+    for key, change in sources.stored(columns="key::integer, payload"):
+        rebuilt[key] = change["new"] and change["new"]["email"]
+    now = dict(db.execute("SELECT id, email FROM users").fetchall())
+    assert rebuilt == now | {21: None, 22: None}
