@@ -20,6 +20,7 @@ COMMANDS = {
     "tail": "Follow live traffic.",
     "cancel": "Cancel a message that is delayed, waiting or running.",
     "schedules": "List, add, pause, resume, fire or remove schedules.",
+    "sources": "List sources, backfill a table, or retry refused messages.",
     "replay": "Send retained history again.",
     "erase": "Delete a key's payloads everywhere.",
     "endpoints": "Manage customers' webhook endpoints.",
