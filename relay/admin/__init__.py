@@ -30,13 +30,44 @@ class Admin:
             return status.read(session)
 
     def traffic(self, seconds: float = 900, route: str | None = None) -> list[Row]:
-        """Rates and lag over the last `seconds`, in up to 90 points, for one route or all."""
+        """Rates and lag over `seconds`, in about 90 points, for one route or all. The last is now."""
+        return self.overview(seconds, route)[1]
+
+    def overview(self, seconds: float = 900, route: str | None = None) -> tuple[Row, list[Row]]:
+        """`status` and `traffic`, for the price of one count."""
         with self._open() as session:
-            return status.traffic(session, seconds, route)
+            now = status.read(session)
+            return now, status.traffic(session, now, seconds, route)
+
+    def sources(self) -> dict[str, Row]:
+        with self._open() as session:
+            return status.sources(session)
+
+    def workers(self) -> list[Row]:
+        with self._open() as session:
+            return status.workers(session)
+
+    def exits(self) -> list[Row]:
+        """The workers that have ended, newest first: up to 100 of each cause."""
+        with self._open() as session:
+            return session.rows("status_exits", None)
+
+    def jobs(self, *, offset: int = 0, limit: int = 50) -> list[Row]:
+        """The tracked jobs that are running."""
+        with self._open() as session:
+            return session.rows("status_jobs", offset, limit)
+
+    def tenants(
+        self, *, route: str | None = None, part: str | None = None, offset: int = 0, limit: int = 50
+    ) -> list[Row]:
+        """Backlogs by route and tenant, largest first. `part` is part of a tenant's name."""
+        with self._open() as session:
+            route_id = None if route is None else session.route(route)["id"]
+            return session.rows("status_tenants", route_id, part, offset, limit)
 
     def schedules(self) -> list[Row]:
         with self._open() as session:
-            return session.rows("schedules_list")
+            return session.rows("status_schedules")
 
     def doctor(self, max_age: float = MAX_AGE) -> list[Finding]:
         """Each cause of trouble with its fix. A backlog or a snapshot is a problem after `max_age` s."""

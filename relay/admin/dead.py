@@ -1,8 +1,9 @@
 """Finds, retries and discards dead letters."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from os.path import commonprefix
+from datetime import datetime
 from uuid import UUID
 
 from relay.admin.session import NotFound, Opener, Progress, Row, Session, When, message_id, unreported
@@ -18,12 +19,16 @@ class Which:
     ids: Sequence[UUID | str] | None = None
     route: str | None = None
     topic: str | None = None
-    """A shell-style pattern."""
+    """A shell-style pattern, for the topic or the name of a Django task."""
     key: str | None = None
     error: str | None = None
     """Part of the error, in any letter case."""
     since: When | None = None
     until: When | None = None
+    fingerprint: str | None = None
+    """That of one of `groups`."""
+    seq: int | None = None
+    """With `route`, exactly one letter. An id can have several: one for each endpoint or replay."""
 
 
 EVERY = Which()
@@ -38,19 +43,26 @@ class DeadLetters:
             return int(session.value("dead_count", *_filter(session, which)))
 
     def find(self, which: Which = EVERY, *, contents: bool = False) -> Iterator[Row]:
-        """By route, oldest first. `contents` adds `headers`, `payload` (JSON text) and `payload_bytes`."""
+        """By route, oldest first. `contents` adds `headers`, `payload` (JSON text),
+        `payload_bytes` and `failures`, the latest failed attempts."""
         with self._open() as session:
             for page in _pages(session, _filter(session, which)):
                 for letter in _with_contents(session, page) if contents else page:
                     yield {name: value for name, value in letter.items() if name != "route_id"}
 
-    def groups(self, which: Which = EVERY) -> list[Row]:
-        """The hundred commonest errors, each with a count and the `prefix` that its group shares."""
+    def page(self, which: Which = EVERY, *, after: str | None = None, limit: int = 50) -> Row:
+        """Some `letters`, in the order of `find`. Unless `next` is None, pass it as `after` for more."""
+        if not (place := re.fullmatch(r"([0-9]{1,9}):([0-9]{1,18})", after or "0:0")):
+            raise RelayError("after must be the value of next from the page before.")
         with self._open() as session:
-            groups = session.rows("dead_groups", *_filter(session, which))
-        for group in groups:
-            group["prefix"] = commonprefix([group["error"], group.pop("last_error")])  # noqa: RUF071 not paths
-        return groups
+            found = session.rows("dead_page", *_filter(session, which), *map(int, place.groups()), limit + 1)
+        places = [f"{letter.pop('route_id')}:{letter['seq']}" for letter in found]
+        return {"letters": found[:limit], "next": places[limit - 1] if len(found) > limit else None}
+
+    def groups(self, which: Which = EVERY, *, offset: int = 0, limit: int | None = None) -> list[Row]:
+        """By route and by the type and place of the error, largest first. Each has a `fingerprint`."""
+        with self._open() as session:
+            return session.rows("dead_groups", *_filter(session, which), offset, limit)
 
     def as_of_now(self, which: Which) -> Which:
         """Leaves out whatever dies later, so that nobody discards more than they were shown."""
@@ -94,7 +106,8 @@ def _filter(session: Session, which: Which) -> list[object]:
         raise NotFound(f"No dead letter has the id {first}. To see what became of it: relay show {first}")
     route = None if which.route is None else session.route(which.route)["id"]
     times = session.moment(which.since), session.moment(which.until)
-    return [ids, route, *session.patterns(which.topic), which.key, which.error, *times]
+    topics = session.patterns(which.topic)
+    return [ids, route, *topics, which.key, which.error, *times, which.fingerprint, which.seq]
 
 
 def _pages(session: Session, arguments: list[object]) -> Iterator[list[Row]]:
@@ -112,5 +125,10 @@ def _with_contents(session: Session, letters: list[Row]) -> Iterator[Row]:
     while letters and (found := session.rows("dead_contents", *_places(letters))):
         for contents in found:
             nth = contents.pop("nth")
-            yield letters[nth - 1] | contents
+            yield letters[nth - 1] | contents | {"failures": list(map(_failure, contents["failures"] or ()))}
         letters = letters[nth:]
+
+
+def _failure(stored: Row) -> Row:
+    fields = {name: stored.get(name) for name in ("number", "host", "seconds", "error", "traceback")}
+    return fields | {"at": datetime.fromisoformat(stored["at"])}

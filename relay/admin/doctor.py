@@ -1,15 +1,18 @@
 """Examines the relay and the database under it."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 
-from psycopg.sql import Identifier, Literal
+import psycopg
+from psycopg.sql import Literal
 
-from relay.admin import findings, status
+from relay.admin import findings, status, storage
 from relay.admin.findings import Finding
 from relay.admin.session import Session
-from relay.admin.wording import age, counted
+from relay.admin.wording import age
 from relay.errors import RelayError
+from relay.store.connection import Refused, Unavailable
 from relay.store.schema import require_current
 
 SNAPSHOT_NOTED = 3.0
@@ -26,13 +29,18 @@ def examine(session: Session, max_age: float) -> list[Finding]:
         cause, _, fix = str(error).rpartition(". ")
         found = [Finding("schema", "problem", f"{cause}.", fix)]
     else:
-        found = [*_relay(session, max_age), *_refused(session), *_vacuum(session)]
+        found = [*_relay(session, max_age), *_vacuum(session)]
     found += [*_snapshots(session, max_age), *_connections(session), *_pooler(session)]
     return sorted(found, key=lambda finding: finding.level != "problem")
 
 
 def _relay(session: Session, max_age: float) -> Iterator[Finding]:
-    for finding in findings.in_status(status.read(session), max_age=max_age):
+    try:
+        now = status.read(session)
+    except (Unavailable, psycopg.Error) as error:
+        yield from _without_status(session, error)
+        return
+    for finding in findings.in_status(now, max_age=max_age):
         if finding.check == "unrouted":
             topics = ", ".join(
                 f"{row['topic']} ({row['count']:,})" for row in session.rows("doctor_unrouted")
@@ -41,14 +49,17 @@ def _relay(session: Session, max_age: float) -> Iterator[Finding]:
         yield finding
 
 
-def _refused(session: Session) -> Iterator[Finding]:
-    table = Identifier(session.schema, "refused").as_string()
-    for row in session.rows("doctor_refused"):
-        count = counted(row["count"], "message")
-        cause = f"The outbox refused {count} from source {row['source']}. The latest reason: {row['reason']}"
-        yield Finding(
-            "refused", "problem", cause, f"They are kept in {table}. Mend the sender, then delete them."
-        )
+def _without_status(session: Session, error: Exception) -> Iterator[Finding]:
+    if faults := storage.faults(session):
+        yield from faults
+    else:
+        fix = Refused(error).fix if isinstance(error, psycopg.Error) else "Try again."
+        cause = Refused(error) if isinstance(error, psycopg.Error) else error
+        yield Finding("database", "problem", f"The relay's tables cannot be read: {cause}", fix)
+    with suppress(psycopg.Error), session.transaction():  # that table may be the one
+        session.rows("status_patience", status.LOCK_PATIENCE)
+        problems = session.rows("status_reported")
+        yield from map(findings.reported, problems)
 
 
 def _snapshots(session: Session, max_age: float) -> Iterator[Finding]:

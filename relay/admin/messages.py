@@ -1,17 +1,18 @@
 """Looks messages up, follows them and erases them."""
 
+import re
 import time
 from collections.abc import Iterator
 from uuid import UUID
 
+from relay.admin import stories
 from relay.admin.session import NotFound, Opener, Progress, Row, Session, When, message_id, unreported
-from relay.admin.wording import delivery_detail
+from relay.errors import RelayError
 
 TAIL_EVERY = 0.1
 ERASE_STEP = 2000
 ERASE_PATIENCE = 5.0
-_DELIVERY_FIELDS = "route state key seq taken_at is_copy paused attempts error died_at due_at worker behind"
-_BLANK_DELIVERY = dict.fromkeys(_DELIVERY_FIELDS.split())
+SHORT_ID = re.compile(r"(?P<head>[0-9a-f]{8})(?:(?:…|\.{2,3})(?P<tail>[0-9a-f]{0,12}))?")
 
 
 class Messages:
@@ -19,25 +20,19 @@ class Messages:
         self._open = open_session
 
     def show(self, id: UUID | str) -> Row:
-        """A message with its contents, and under `deliveries` what became of it on each route."""
-        wanted = message_id(id)
+        """A message with its contents, and under `deliveries` what became of it on each route.
+
+        `id` may be short, as lists show it: its first eight digits, and perhaps "…" and its last few.
+        """
         with self._open() as session:
             _summarise(session)
             with session.transaction(one_snapshot=True):
-                seqs = session.value("log_seqs_of", wanted)
-                found = session.rows("story_message", wanted, min(seqs, default=None))
-                if not found:
-                    raise NotFound(
-                        f"No message has the id {wanted}. It is past retention, was erased or dropped as a "
-                        "duplicate, or its transaction has not committed."
-                    )
-                deliveries = [
-                    each for entry in reversed(_entries(session, seqs)) for each in entry["deliveries"]
-                ]
-                deliveries += session.rows("story_elsewhere", wanted, seqs)
-        deliveries.sort(key=lambda each: (each["route"] or "", each["seq"] is None, each["seq"]))
-        deliveries = [_BLANK_DELIVERY | each for each in deliveries]
-        return found[0] | {"deliveries": [each | {"detail": delivery_detail(each)} for each in deliveries]}
+                return stories.tell(session, _whole_id(session, id))
+
+    def cancel(self, id: UUID | str) -> bool:
+        """Whether it was still delayed, waiting or running."""
+        with self._open() as session:
+            return bool(session.value("story_cancel", message_id(id)))
 
     def search(
         self,
@@ -47,17 +42,30 @@ class Messages:
         since: When | None = None,
         until: When | None = None,
         cursor: int | None = None,
+        outbox_cursor: int | None = None,
         limit: int = 50,
     ) -> Row:
-        """The newest `messages` that match. Unless its `cursor` is None, pass that back for older ones."""
+        """The newest `messages` that match: up to `limit` from the outbox, and as many from the log.
+
+        Pass back either of the result's `outbox_cursor` and `cursor`, unless it is None, for older ones.
+        """
         with self._open() as session:
             if topic is not None and key is None:
                 _summarise(session)
-            after, upto = session.span(since, until)
-            upto = upto if cursor is None else min(upto, cursor)
+            matching = key, *session.patterns(topic)
+            times = session.moment(since), session.moment(until)
+            after, upto = session.span(*times)
+            found: Row = {"messages": [], "outbox_cursor": None, "cursor": None}
             with session.transaction(one_snapshot=True):
-                found = session.row("log_search", key, *session.patterns(topic), after, upto, limit)
-                return {"messages": _entries(session, found["seqs"]), "cursor": found["reached"]}
+                if cursor is None:
+                    rows = session.rows("outbox_search", *matching, *times, outbox_cursor, limit + 1)
+                    found["outbox_cursor"] = rows[limit - 1]["position"] if len(rows) > limit else None
+                    found["messages"] += map(stories.outbox_entry, rows[:limit])
+                if outbox_cursor is None:
+                    upto = upto if cursor is None else min(upto, cursor)
+                    seqs, found["cursor"] = session.row("log_search", *matching, after, upto, limit).values()
+                    found["messages"] += stories.listed(session, seqs)
+            return found
 
     def tail(
         self,
@@ -118,6 +126,7 @@ def _erase_once(session: Session, key: str, progress: Progress, *, force: bool) 
         busy += step["busy"]
     note(session.value("erase_dead", key))
     note(session.value("erase_refused", key))
+    session.rows("erase_records", key)
     return erased, busy
 
 
@@ -127,14 +136,12 @@ def _summarise(session: Session) -> None:
         pass
 
 
-def _entries(session: Session, seqs: list[int]) -> list[Row]:
-    entries: dict[int, Row] = {
-        row["seq"]: row | {"deliveries": []} for row in session.rows("log_entries", seqs)
-    }
-    for delivery in session.rows("log_deliveries", seqs):
-        entries[delivery["seq"]]["deliveries"].append(delivery)
-    for seq, entry in entries.items():
-        if entry.pop("unrouted"):
-            unrouted = {"state": "unrouted", "seq": seq, "taken_at": entry["taken_at"]}
-            entry["deliveries"].append(_BLANK_DELIVERY | unrouted)
-    return list(entries.values())
+def _whole_id(session: Session, given: UUID | str) -> UUID:
+    if not (short := SHORT_ID.fullmatch(str(given).strip().lower())):
+        return message_id(given)
+    ids: list[UUID] = [row["id"] for row in session.rows("log_ids_like", short["head"], short["tail"] or "")]
+    if not ids:
+        raise NotFound(f"No message has an id like {short[0]}. It may be past retention.")
+    if len(ids) > 1:
+        raise RelayError(f"Several ids are like {short[0]}. Give a whole one: {', '.join(map(str, ids))}")
+    return ids[0]

@@ -30,6 +30,7 @@ class Routes:
             session.rows("routes_set_paused", session.route(name)["id"], True)
 
     def resume(self, name: str) -> None:
+        """Also ends a wait that its destination asked for."""
         with self._open() as session:
             session.rows("routes_set_paused", session.route(name)["id"], False)
 

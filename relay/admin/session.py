@@ -1,6 +1,7 @@
 """One connection for one operation, and the arguments that operations share."""
 
 import difflib
+import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from datetime import UTC, datetime, timedelta
@@ -81,8 +82,9 @@ class Session:
             return None
         if isinstance(when, datetime):
             return when if when.tzinfo else when.replace(tzinfo=UTC)
+        text = f"{when.total_seconds():f}" if isinstance(when, timedelta) else str(when).strip()
         try:
-            parsed = moment_or_age(f"{when.total_seconds():f}" if isinstance(when, timedelta) else str(when))
+            parsed = moment_or_age(re.sub(r"(?i)\s*UTC$", "Z", text))  # as the dashboard writes times
         except ValueError as error:
             raise RelayError(f"{error}.") from None
         return parsed if isinstance(parsed, datetime) else self.now() - timedelta(seconds=parsed)

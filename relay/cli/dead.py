@@ -16,7 +16,9 @@ from relay.cli import layout
 from relay.cli.operating import BAR_FROM, Command, carry_out, complete_route, with_admin, with_consent
 
 ROWS_IN_A_TABLE = 50
-FILTERS = ("route", "topic", "key", "error", "since", "until")
+SHOWN = ["id", "route", "endpoint", "topic", "task", "key", "created_at", "died_at", "attempts", "holds_key"]
+SHOWN += ["error", "place", "fingerprint"]
+FILTERS = ("route", "topic", "key", "error", "since", "until", "fingerprint")
 
 
 def with_filter(command: Command) -> Command:
@@ -24,9 +26,10 @@ def with_filter(command: Command) -> Command:
 
     @click.argument("ids", metavar="[ID]...", nargs=-1)
     @click.option("--route", metavar="NAME", shell_complete=complete_route, help="Only this route's.")
-    @click.option("--topic", metavar="PATTERN", help="Only these topics, such as 'order.*'.")
+    @click.option("--topic", "--task", "topic", metavar="PATTERN", help="Topics or tasks, such as 'order.*'.")
     @click.option("--key", help="Only this key's.")
     @click.option("--error", metavar="TEXT", help="Only those whose error holds this text.")
+    @click.option("--fingerprint", metavar="F", help="Only one group, as list --group names it.")
     @click.option("--since", metavar="T", help="Only those that died since a time, or a duration ago.")
     @click.option("--until", metavar="T", help="Only those that died before.")
     @click.option("--all", "every", is_flag=True, help="Every dead letter.")
@@ -50,7 +53,7 @@ def command() -> None:
 
 @command.command("list")
 @with_filter
-@click.option("--group", is_flag=True, help="Count them by error.")
+@click.option("--group", is_flag=True, help="Count them by the type and place of their errors.")
 @click.option(
     "--limit", type=click.IntRange(1, 10**9), metavar="N", help="[default: 50 as text, all as JSON]"
 )
@@ -61,18 +64,15 @@ def list_letters(admin: Admin, as_json: bool, which: Which, group: bool, limit: 
     Example: relay dead list --since 2h --group
     """
     if group:
-        groups = admin.dead.groups(which)[:limit]
-        rows = [(g["count"], g["route"], g["first_at"], g["last_at"], g["error"]) for g in groups]
-        click.echo(
-            to_json(groups) if as_json else layout.table(["count", "route", "first", "last", "error"], rows)
-        )
+        groups = admin.dead.groups(which, limit=limit or (None if as_json else ROWS_IN_A_TABLE))
+        headings = ["count", "route", "fingerprint", "first", "last", "error"]
+        click.echo(to_json(groups) if as_json else layout.table(headings, map(_group_row, groups)))
     elif as_json:
         _echo_array(islice(admin.dead.find(which), limit))
     else:
         letters = list(islice(admin.dead.find(which), limit or ROWS_IN_A_TABLE))
-        columns = ["id", "route", "topic", "key", "died_at", "error"]
         if letters:
-            click.echo(layout.table(columns, ([letter[name] for name in columns] for letter in letters)))
+            click.echo(layout.table(["id", "route", "topic", "key", "died_at", "error"], map(_row, letters)))
         if (total := admin.dead.count(which)) > len(letters):
             click.echo(f"{len(letters):,} of {total:,}. Raise --limit, or count them by error with --group.")
         elif not letters:
@@ -92,8 +92,8 @@ def show(admin: Admin, as_json: bool, which: Which) -> None:
         _echo_array(map(embed_payload, letters))
         return
     for letter in letters:
-        names = ["id", "route", "topic", "key", "created_at", "died_at", "attempts", "holds_key", "error"]
-        click.echo(layout.record({name: letter[name] for name in names} | layout.contents(letter)) + "\n")
+        facts = {name: letter[name] for name in SHOWN} | layout.contents(letter)
+        click.echo(f"{layout.record(facts)}{layout.failures(letter['failures'])}\n")
 
 
 @command.command()
@@ -166,6 +166,17 @@ def _resolve(
     count = admin.dead.count(which)
     manner["yes"] |= count == 0
     carry_out(partial(act, which), count, verbs, "dead letter", scripts_need_yes=False, **manner)
+
+
+def _row(letter: Row) -> list[object]:
+    what = letter["task"] or letter["topic"]
+    return [letter["id"], letter["route"], what, letter["message_key"], letter["died_at"], letter["error"]]
+
+
+def _group_row(group: Row) -> list[object]:
+    where = group["task"] or group["place"]
+    error = f"{group['error']} ({where})" if where else group["error"]
+    return [*(group[name] for name in ("count", "route", "fingerprint", "first_at", "last_at")), error]
 
 
 def _echo_array(items: Iterable[Row]) -> None:

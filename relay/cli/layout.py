@@ -9,18 +9,31 @@ from unicodedata import east_asian_width
 import click
 
 from pool import printable
-from relay.admin.encoding import to_json
+from relay.admin.encoding import as_text, to_json
 from relay.admin.findings import Finding
 from relay.admin.session import Row
 from relay.admin.wording import timestamp
 
 WIDEST_CELL = 40
 NARROWEST_LAST_CELL = 40
+_COLOURS = {
+    **dict.fromkeys(["ok", "running", "delivered"], "green"),
+    **dict.fromkeys(["down", "failing", "no_host", "stale", "stuck", "dead", "held"], "red"),
+    **dict.fromkeys(["paused", "held_back", "draining", "retrying", "unrouted", "sent_to_nobody"], "yellow"),
+}
 
 
 class Coloured(NamedTuple):
     value: object
     colour: str | None
+
+
+def state(name: str) -> Coloured:
+    return Coloured(name.replace("_", " "), _COLOURS.get(name))
+
+
+def percent(share: float | None) -> str | None:
+    return None if share is None else f"{int(100 * share + 1e-9)}%"
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -55,9 +68,27 @@ def contents(message: Row) -> dict[str, object]:
     return {"headers": message["headers"] and to_json(message["headers"]), "payload": payload(message)}
 
 
+def failures(attempts: Sequence[Row]) -> str:
+    """Each on its own lines, indented. A traceback that repeats the one before it is left out."""
+    lines, shown = [], None
+    for each in attempts:
+        took = "" if each["seconds"] is None else f", after {each['seconds']:.3g} s"
+        host = f" on {each['host']}" if each["host"] else ""
+        when = timestamp(each["at"])
+        lines.append(f"Attempt {each['number']} failed at {when}{host}{took}: {each['error']}")
+        if each["traceback"] and each["traceback"] != shown:
+            shown = each["traceback"]
+            lines += [f"  {line}" for line in shown.rstrip().split("\n")]
+    return "".join(f"\n  {text(line)}" for line in lines)
+
+
 def payload(message: Row) -> str:
+    if (binary := message["payload_bytes"]) is not None:
+        if (words := as_text(binary)) is None:
+            return f"{len(binary):,} bytes, starting {binary[:32].hex(' ')}"
+        return f"{len(binary):,} bytes of UTF-8: {words}"
     if message["payload"] is None:
-        return f"{len(message['payload_bytes']):,} bytes, starting {message['payload_bytes'][:32].hex(' ')}"
+        return "not kept"
     return " ".join(line.strip(" \t\r") for line in message["payload"].split("\n"))
 
 

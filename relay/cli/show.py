@@ -5,8 +5,6 @@ from relay.admin.encoding import embed_payload, to_json
 from relay.cli import layout
 from relay.cli.operating import with_admin
 
-COLOURS = {"delivered": "green", "dead": "red", "held": "red", "retrying": "yellow", "unrouted": "yellow"}
-
 
 @click.command("show")
 @click.argument("id")
@@ -23,6 +21,11 @@ def command(admin: Admin, as_json: bool, id: str) -> None:
     facts = {name: message[name] for name in ("id", "topic", "key", "created_at")}
     click.echo(layout.record(facts | layout.contents(message)))
     for each in message["deliveries"]:
-        state = click.style(each["state"].replace("_", " "), fg=COLOURS.get(each["state"]), bold=True)
-        click.echo(f"\n{layout.text(each['route'] or 'no route yet')}: {state}")
-        click.echo(f"  {layout.text(each['detail'])}")
+        state = layout.state(each["how"] or each["state"])
+        click.echo(f"\n{layout.text(each['route'] or 'no route')}: ", nl=False)
+        click.secho(state.value, fg=state.colour, bold=True)
+        click.echo(f"  {layout.text(each['detail'])}{layout.failures(each['failures'])}")
+        if job := each["job"]:
+            facts = {"Job": job["state"], "progress": layout.percent(job["progress"]), "result": job["value"]}
+            told = ", ".join(f"{name} {fact}" for name, fact in facts.items() if fact)
+            click.echo(f"  {layout.text(told)}")

@@ -30,6 +30,8 @@ class RouteState:
     name: str
     paused: bool
     unreachable: bool
+    failing: bool
+    to_customers: bool
     dead_letters: int
 
 
@@ -69,7 +71,9 @@ class BacklogCounter:
         else:
             count, self._count = self._count, None
             rows = await self._database.all("describe_routes", MOST_COUNTED)
-            count.routes = {id: RouteState(self._owed[id], *state) for id, *state in rows}
+            for id, blocked, *state in rows:
+                self._owed[id].due = max(self._owed[id].due - blocked, 0)
+                count.routes[id] = RouteState(self._owed[id], *state)
             self.latest, now = count, time.monotonic()
             steps = self._page // PAGES_A_STEP
             rest = min(REST_FOR_EACH_SECOND * (now - count.began), MOST_REST_FOR_EACH_STEP * steps)

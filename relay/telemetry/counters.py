@@ -5,11 +5,9 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import add
-from typing import Any
 
 from pool import WorkerExit, WorkerHandle, Workers
 from relay.telemetry.meter import DEAD, DELIVERED, FAILED, ROUTE, TIMEOUT, WIDTH
-from relay.telemetry.meter import Sheet as Sheet
 
 OUTCOMES = {"delivered": DELIVERED, "failed": FAILED, "dead": DEAD}
 
@@ -74,12 +72,10 @@ def _sum(*parts: Rows) -> Rows:
 def _activity(worker: WorkerHandle) -> dict[int, Activity]:
     rows, now = _rows(worker.counters), time.monotonic()
     found: dict[int, Activity] = {}
-    marks: Sequence[Any] = worker.in_hand()
-    for route, *tag, deadline in sorted(marks, key=lambda mark: mark[-1]):
+    blocked = int(worker.blocked_seconds)
+    for route, seq, deadline in sorted(worker.in_hand(), key=lambda mark: mark[2]):
         if route not in found:
             began = deadline - rows[route][TIMEOUT] if route in rows else now
-            seq = tag[0] if tag else None
-            blocked = int(getattr(worker, "blocked_seconds", 0))
             found[route] = Activity(0, round(max(now - began, 0), 3), seq, now > deadline, blocked)
         found[route].in_flight += 1
     return found

@@ -5,7 +5,6 @@ The parent can read them while the worker is blocked, or after it has died.
 
 import time
 from bisect import bisect_right
-from typing import Any
 
 BOUNDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 30, 60, 300, 1800)
 """The histograms' upper bounds, in seconds."""
@@ -52,17 +51,10 @@ class Sheet:
 
     def __init__(self, counters: "memoryview[float]") -> None:
         self._unused = counters
-        self._meters: dict[Any, Meter] = {}
 
     def meter(self, timeout: float) -> Meter:
         row, self._unused = self._unused[:WIDTH], self._unused[WIDTH:]
         return Meter(row, timeout)
-
-    def write(self, feed: Any) -> None:
-        if feed not in self._meters:
-            self._meters[feed] = self.meter(feed.options.timeout)
-        runs = feed.ledger
-        self._meters[feed].write(runs.route, runs.acknowledged, runs.failed, runs.dead)
 
 
 def _drain(values: list[float]) -> list[float]:

@@ -8,6 +8,7 @@ from pool import Workers
 from relay.telemetry.backlog import BacklogCounter, Count, RouteState
 from relay.telemetry.counters import OUTCOMES, Activity, Counters
 from relay.telemetry.meter import BOUNDS, DELIVERY, HANDLING, HISTOGRAM_WIDTH
+from relay.telemetry.troubles import Troubles
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -30,6 +31,14 @@ _ROUTE_GAUGES: dict[str, tuple[str, Callable[[RouteState], float]]] = {
     "dead_letters": ("Dead letters, counted up to 10,000.", lambda route: route.dead_letters),
     "paused": ("1 while the route is paused.", lambda route: route.paused),
     "unreachable": ("1 while the destination cannot be reached.", lambda route: route.unreachable),
+    "failing": ("1 while attempts fail and nothing is delivered.", lambda route: route.failing),
+    "to_customers": ("1 if the route delivers to customers' endpoints.", lambda route: route.to_customers),
+}
+_SOURCE_GAUGES = {
+    "failing": "1 while the source is stopped or has refused messages.",
+    "waiting": "Messages that are still with the sender, where that is known.",
+    "lag_seconds": "How far the source is behind, where that is known.",
+    "refused": "Messages that the outbox would not take.",
 }
 
 
@@ -40,11 +49,13 @@ class Metrics:
         counters: Counters,
         backlog: BacklogCounter,
         is_connected: Callable[[], Awaitable[bool]],
+        troubles: Troubles | None = None,
     ) -> None:
         self._workers = workers
         self._counters = counters
         self._backlog = backlog
         self._is_connected = is_connected
+        self._troubles = troubles
 
     async def render(self) -> str:
         states = Counter(worker.state for worker in self._workers.live())
@@ -53,6 +64,8 @@ class Metrics:
             _family("workers", "This host's workers.", "state", dict.fromkeys(_WORKER_STATES, 0) | states),
             _family("worker_exits_total", "This host's ended workers.", "cause", self._counters.exits),
         ]
+        if self._troubles:
+            families += _of_troubles(self._troubles)
         if count := self._backlog.latest:
             families += [*self._of_this_host(count), *_of_the_database(count)]
         return "".join(families)
@@ -83,6 +96,17 @@ def _of_the_database(count: Count) -> Iterator[str]:
     yield _single("unrouted", "Messages that match no route, counted up to 10,000.", count.unrouted)
     age = time.monotonic() - count.began
     yield _single("counted_ago_seconds", "Time since the backlog was counted.", age)
+
+
+def _of_troubles(troubles: Troubles) -> Iterator[str]:
+    yield _family("problems", "What is stopped or being dropped.", "kind", troubles.problems())
+    for field, text in _SOURCE_GAUGES.items():
+        values = {name: getattr(source, field) for name, source in troubles.sources.items()}
+        known = {name: value for name, value in values.items() if value is not None}
+        yield _family(f"source_{field}", text, "source", known)
+    yield _heading("dropped_total", "Messages that ended undelivered, in the whole database.")
+    for (route, how), count in troubles.dropped.items():
+        yield f'relay_dropped_total{{route="{_escaped(route)}",how="{how}"}} {count}\n'
 
 
 def _single(name: str, text: str, value: float) -> str:

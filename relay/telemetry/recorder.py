@@ -1,7 +1,5 @@
 """Writes a host's share of the table `traffic`, its workers' `heartbeat.activity`, and their exits."""
 
-import os
-import socket
 import time
 from collections import deque
 
@@ -9,6 +7,7 @@ import orjson
 
 from pool import WorkerExit, Workers
 from relay.store.database import Database
+from relay.store.problems import host_name
 from relay.telemetry.backlog import BacklogCounter
 from relay.telemetry.counters import OUTCOMES, Activity, Counters, Rows
 
@@ -31,7 +30,7 @@ class Recorder:
         self._totals: Rows = {}
         self._activity: dict[str, dict[int, Activity]] = {}
         self._exits: deque[tuple[object, ...]] = deque(maxlen=EXITS_KEPT)
-        self._host = os.environ.get("DYNO") or socket.gethostname()
+        self._host = host_name()
         workers.on_exit(self._note_exit)
 
     async def reconnected(self) -> None:

@@ -4,9 +4,21 @@
 SELECT topic, count(*) FROM (SELECT topic FROM {schema}.message WHERE routes = '{}' ORDER BY seq LIMIT 100000) oldest
 GROUP BY topic ORDER BY 2 DESC, 1 LIMIT 5;
 
--- name: doctor_refused
-SELECT source, count(*), (array_agg(reason ORDER BY position DESC))[1] AS reason FROM {schema}.refused
-GROUP BY source ORDER BY source;
+-- name: doctor_missing_tables
+SELECT name FROM unnest($1::text[]) name WHERE to_regclass({schema_text} || '.' || quote_ident(name)) IS NULL;
+
+-- name: doctor_locks
+-- Sessions that have, or wait for, a lock on one of our tables that keeps writers out. One that waits keeps
+-- them out too. Another role's session does not show its time.
+SELECT l.pid, string_agg(DISTINCT format('%s.%I', {schema_text}::regnamespace, c.relname), ', ') AS tables,
+    bool_and(granted) AS granted, min(concat_ws(', ', usename, nullif(application_name, ''), state)) AS about,
+    max(date_part('epoch', now() - xact_start)) AS seconds
+FROM pg_locks l JOIN pg_class c ON c.oid = l.relation LEFT JOIN pg_stat_activity a USING (pid)
+WHERE l.database = (SELECT oid FROM pg_database WHERE datname = current_database())
+    AND c.relnamespace = {schema_text}::regnamespace AND c.relkind = 'r'
+    AND mode IN ('ShareLock', 'ShareRowExclusiveLock', 'ExclusiveLock', 'AccessExclusiveLock') AND locktype = 'relation'
+    AND coalesce(xact_start <= clock_timestamp() - make_interval(secs => $1), true)
+GROUP BY l.pid ORDER BY l.pid;
 
 -- name: doctor_snapshots
 -- What keeps vacuum from this database's dead rows. A session's query is left out: it may hold a secret.

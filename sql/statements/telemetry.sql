@@ -9,6 +9,16 @@ SELECT * FROM {schema}.count_unowned($1);
 -- name: describe_routes
 SELECT * FROM {schema}.describe_routes($1);
 
+-- name: list_problems
+SELECT kind FROM {schema}.current_problem;
+
+-- name: count_sources
+SELECT name, cause IS NOT NULL, waiting, lag_seconds, refused FROM {schema}.source_states();
+
+-- name: count_dropped
+SELECT coalesce((SELECT name FROM {schema}.route WHERE id = route), ''), how, sum(messages)::bigint
+FROM {schema}.drop_count GROUP BY 1, 2;
+
 -- name: record_traffic
 SELECT {schema}.record_traffic($1::json, $2);
 

@@ -38,7 +38,7 @@ def page(browser):
 @contextmanager
 def serving(app, **options):
     """The address of an ASGI app. `options` are uvicorn's."""
-    config = uvicorn.Config(app, log_config=None, loop="asyncio", timeout_graceful_shutdown=5, **options)
+    config = uvicorn.Config(app, log_config=None, loop="asyncio", timeout_graceful_shutdown=1, **options)
     server = uvicorn.Server(config)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=[[listener]])

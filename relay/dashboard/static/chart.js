@@ -1,15 +1,26 @@
 // A line chart that stretches to its card. Labels are HTML, so that they keep their size.
 
-import { h } from "./parts.js";
+import { h, utc } from "./parts.js";
+import { patch } from "./patch.js";
 
-const clock = (moment) => new Date(moment).toLocaleTimeString("en", { hour: "2-digit", minute: "2-digit", hourCycle: "h23" });
+const HOUR = 3_600_000;
+const pointedAt = new Map(); // how far along each chart the pointer is, from 0 to 1
 
 export function roundUp(value) {
   const unit = 10 ** Math.floor(Math.log10(Math.max(value, 1)));
   return [1, 2, 3, 4, 6, 8, 10].map((step) => step * unit).find((top) => top >= value);
 }
 
-// `series` maps each field of a point to its label.
+function ticks(points) {
+  const [first, last] = [points[0], points.at(-1)].map(({ at }) => new Date(at));
+  const date = last - first > 2 * HOUR || first.getUTCDate() !== last.getUTCDate() ? { month: "short", day: "numeric" } : {};
+  const year = first.getUTCFullYear() === last.getUTCFullYear() ? undefined : "numeric";
+  const parts = { year, ...date, hour: "2-digit", minute: "2-digit", hourCycle: "h23", timeZone: "UTC", timeZoneName: "short" };
+  const middle = new Date(points[points.length >> 1].at);
+  return [first, middle, last].map((moment) => h("span", {}, moment.toLocaleString("en", parts)));
+}
+
+// `series` maps each field of a point to its label. The last point is the present.
 export function chart(title, points, series, format, topFor = roundUp) {
   const fields = Object.keys(series);
   const top = topFor(Math.max(...points.flatMap((point) => fields.map((field) => point[field]))));
@@ -19,30 +30,28 @@ export function chart(title, points, series, format, topFor = roundUp) {
     return [h(`path.area.${field}`, { d: `${path}V100H0Z` }), h(`path.line.${field}`, { d: path })];
   });
 
-  const legend = h("div.legend");
-  const read = (point, withTime) =>
-    legend.replaceChildren(
-      withTime ? h("span", {}, clock(point.at)) : "",
-      ...fields.map((field) => h(`span.key.${field}`, {}, series[field], " ", h("b", {}, format(point[field])))),
-    );
-  const onpointermove = ({ currentTarget, clientX }) => {
-    const { left, width } = currentTarget.getBoundingClientRect();
-    read(points[Math.round(((clientX - left) / width) * last)] ?? points.at(-1), true);
+  const reading = () => {
+    const point = points[Math.round(pointedAt.get(title) * last)];
+    const values = fields.map((field) => h(`span.key.${field}`, {}, `${series[field]} `, h("b", {}, format((point ?? points.at(-1))[field]))));
+    return [h("span", {}, point ? utc(point.at) : "now"), ...values];
   };
-  const onpointerleave = () => read(points.at(-1));
-  onpointerleave();
+  const onpointermove = ({ type, currentTarget, clientX }) => {
+    const { left, width } = currentTarget.getBoundingClientRect();
+    pointedAt.set(title, type === "pointerleave" ? NaN : (clientX - left) / width);
+    patch(currentTarget.closest(".chart").querySelector(".legend"), reading());
+  };
 
   const frame = { viewBox: "0 0 100 100", preserveAspectRatio: "none", role: "img", "aria-label": title };
   return h(
     "section.card.chart",
     {},
-    h("div.spread", {}, h("h2", {}, title), legend),
+    h("div.spread", {}, h("h2", {}, title), h("div.legend", {}, reading())),
     h(
       "div.plot",
       {},
       h("div.y", {}, [top, top / 2, 0].map((value) => h("span", {}, format(value)))),
-      h("svg", { ...frame, onpointermove, onpointerleave }, h("path.grid", { d: "M0,0H100M0,50H100M0,100H100" }), lines),
-      h("div.x", {}, [0, 0.5, 1].map((share) => h("span", {}, clock(points[Math.round(share * (points.length - 1))].at)))),
+      h("svg", { ...frame, onpointermove, onpointerleave: onpointermove }, h("path.grid", { d: "M0,0H100M0,50H100M0,100H100" }), lines),
+      h("div.x", {}, ticks(points)),
     ),
   );
 }

@@ -1,37 +1,36 @@
 // The pages about customers' endpoints. Addresses come masked, and secrets not at all.
 
-import { action, badge, card, clipped, filters, h, link, messageLink, number, table, time } from "./parts.js";
+import { action, badge, card, clipped, duration, excerpt, filters, h, link, messageLink, pager, shortId, table, time } from "./parts.js";
 import { get } from "./server.js";
 
-const ROWS = 50;
-
-function steering({ id, state, url }) {
-  return state === "disabled"
-    ? action("Enable", `endpoints/${id}/enable`, {}, () => "The endpoint is enabled.")
-    : action("Disable", `endpoints/${id}/disable`, {}, () => "The endpoint is disabled.", `Disable ${url}? It gets no new messages.`);
+function steering({ id, state, url, tenant }) {
+  const name = `endpoint ${id} (${url}${tenant ? `, tenant ${tenant}` : ""})`;
+  return [
+    ["disabled", "held"].includes(state) && action("Enable", `endpoints/${id}/enable`, {}, () => `Enabled ${name}.`),
+    state !== "disabled" && action("Disable", `endpoints/${id}/disable`, {}, () => `Disabled ${name}.`, `Disable ${name}? It gets no new messages.`),
+  ];
 }
 
 const COLUMNS = {
-  Endpoint: ({ id, url, description }) => [link("endpoint", { id }, clipped(url)), description && h("small", {}, clipped(description))],
-  State: (endpoint) => badge(endpoint.state),
+  Endpoint: ({ id, url, description }) => [link("endpoint", { id }, clipped(url)), h("small", {}, shortId(id), clipped(description))],
+  State: ({ state, failing_since }) => [badge(state), state === "failing" && failing_since && h("small", {}, "since ", time(failing_since))],
   Tenant: (endpoint) => clipped(endpoint.tenant),
   Topics: (endpoint) => h("code", {}, clipped(endpoint.topics.join(", "))),
   "#Pending": (endpoint) => endpoint.pending,
   "Last attempt": (endpoint) => time(endpoint.last_attempt_at),
-  Trouble: (endpoint) => clipped(endpoint.disabled_reason ?? endpoint.last_error),
+  Trouble: (endpoint) => excerpt(endpoint.disabled_reason ?? endpoint.last_error),
   "": steering,
 };
 
 export const endpoints = {
   title: "Endpoints",
-  controls: (values) => filters("endpoints", { tenant: "", state: "active, failing, held or disabled" }, values),
+  controls: (values) => filters("endpoints", { search: "part of a tenant, host, description or id", state: "active, failing, held or disabled" }, values),
   async content(values) {
-    const found = await get("endpoints", values);
-    const offset = Number(values.offset ?? 0) + ROWS;
+    const { rows, next } = await get("endpoints", values);
     return card(
       null,
-      table(COLUMNS, found, Object.keys(values).length ? "No endpoint matches." : "No endpoints. Add one with relay endpoints add."),
-      found.length === ROWS && h("p.more", {}, link("endpoints", { ...values, offset }, "More endpoints")),
+      table(COLUMNS, rows, Object.keys(values).length ? "No endpoint matches." : "No endpoints. Add one with relay endpoints add."),
+      pager("endpoints", values, "offset", next, "More endpoints"),
     );
   },
 };
@@ -47,9 +46,12 @@ export const endpoint = {
       At: (attempt) => time(attempt.at),
       "#Attempt": (attempt) => attempt.attempt,
       "#Reply": (attempt) => `${attempt.status ?? "none"}`,
-      "#Took": (attempt) => `${number(1000 * attempt.seconds)} ms`,
-      Error: (attempt) => clipped(attempt.error),
+      "#Took": (attempt) => duration(attempt.seconds),
+      Error: (attempt) => excerpt(attempt.error),
     };
-    return [card(null, table(COLUMNS, [found])), card("Latest attempts", table(columns, found.attempts, "None yet."))];
+    return [
+      card(null, table(COLUMNS, [found])),
+      card("Latest attempts", table(columns, found.attempts, "None yet.", ({ at, message_id }) => `${at} ${message_id}`)),
+    ];
   },
 };

@@ -1,19 +1,55 @@
-// The pages about single messages.
+// The pages that find messages and tell their stories.
 
-import { action, badge, card, clipped, counted, empty, filters, h, link, messageLink, number, table, time } from "./parts.js";
+import { TIMES, endpointLink, resolvingOne } from "./dead.js";
+import { badge, card, clipped, counted, duration, filters, h, link, messageLink, pager, table, time } from "./parts.js";
 import { get } from "./server.js";
+import { cancel, progress } from "./work.js";
 
-const TIMES = { since: "2h", until: "2027-01-03T09:00Z" };
+const OWED = ["in_outbox", "delayed", "unrouted", "pending", "in_flight", "retrying", "held"];
 
-// `which` is one letter, or a filter that `count` letters match.
-function resolving(which, count) {
-  const letters = counted(count ?? 1, "dead letter");
-  const label = (verb) => (count ? `${verb} all ${number(count)}` : verb);
-  const told = (verb) => (done) => `${verb} ${counted(done, "dead letter")}.`;
-  return [
-    action(label("Retry"), "dead/retry", which, told("Retried"), count && `Retry ${letters}?`),
-    action(label("Discard"), "dead/discard", which, told("Discarded"), `Discard ${letters}? This gives up delivery.`),
-  ];
+function facts(found) {
+  const canCancel = found.deliveries.some(({ state }) => OWED.includes(state));
+  const pairs = [
+    ["Id", h("code", {}, found.id)],
+    ["Topic", found.topic],
+    ["Key", found.key && link("messages", { key: found.key }, found.key)],
+    ["Enqueued", time(found.created_at)],
+    ["Headers", found.headers && h("code", {}, JSON.stringify(found.headers))],
+  ].filter(([, value]) => value);
+  const list = h("dl", {}, pairs.map(([name, value]) => [h("dt", {}, name), h("dd", {}, value)]));
+  return card(null, h("div.story", {}, list, canCancel && cancel(found.id, found.topic)));
+}
+
+function deliveries(found) {
+  const columns = {
+    Route: ({ route, endpoint }) => [clipped(route) ?? "None", endpointLink(endpoint)],
+    State: ({ state, how }) => badge(how ?? state),
+    Story: ({ detail, behind, repeated, job }) => [
+      h("span.prose", {}, detail, " ", (behind ?? repeated) && messageLink(behind ?? repeated)),
+      job?.progress != null && h("div", {}, progress(job.progress)),
+    ],
+    "": ({ state, route, seq }) => state === "dead" && resolvingOne({ ...found, route, seq }),
+  };
+  return card(null, table(columns, found.deliveries, "Its routes have been removed.", ({ route, seq }) => `${route} ${seq}`));
+}
+
+function failures(found) {
+  const attempts = found.deliveries.flatMap(({ route, failures }) => failures.map((failure) => ({ route, ...failure })));
+  const columns = {
+    Route: (attempt) => clipped(attempt.route),
+    "#Attempt": (attempt) => attempt.number,
+    At: (attempt) => time(attempt.at),
+    Host: (attempt) => clipped(attempt.host),
+    "#Took": ({ seconds }) => seconds !== null && duration(seconds),
+    Error: ({ error, traceback }) =>
+      traceback ? h("details", {}, h("summary.prose", {}, error), h("pre", {}, traceback)) : h("span.prose", {}, error),
+  };
+  return attempts.length > 0 && h("section.card.failures", {}, h("h2", {}, "Failed attempts"), table(columns, attempts, "", ({ route, at }) => `${route} ${at}`));
+}
+
+function payload({ payload, size, form, is_cut }) {
+  const about = [counted(size, "byte"), { text: "as UTF-8", hex: "in hex" }[form], is_cut && "cut short"].filter(Boolean);
+  return payload !== null && card(`Payload, ${about.join(", ")}`, h("pre", {}, payload));
 }
 
 export const message = {
@@ -21,26 +57,16 @@ export const message = {
   tab: "messages",
   async content({ id = "" }) {
     const found = await get(`messages/${encodeURIComponent(id.trim())}`);
-    const facts = [
-      ["Id", h("code", {}, found.id)],
-      ["Topic", found.topic],
-      ["Key", found.key && link("messages", { key: found.key }, found.key)],
-      ["Enqueued", time(found.created_at)],
-      ["Headers", found.headers && h("code", {}, JSON.stringify(found.headers))],
-    ].filter(([, value]) => value);
-    const columns = {
-      Route: (delivery) => delivery.route ?? "None yet",
-      State: (delivery) => badge(delivery.state),
-      Story: (delivery) => h("span.prose", {}, delivery.detail, " ", delivery.behind && messageLink(delivery.behind)),
-      "": ({ state, route, key }) => state === "dead" && resolving({ id: found.id, route, key }),
-    };
-    const about = `${counted(found.size, "byte")}${found.is_binary ? ", in hex" : ""}${found.is_cut ? ", cut short" : ""}`;
-    return [
-      card(null, h("dl", {}, facts.map(([name, value]) => [h("dt", {}, name), h("dd", {}, value)]))),
-      card(null, table(columns, found.deliveries, "Its routes have been removed.")),
-      card(`Payload, ${about}`, h("pre", {}, found.payload)),
-    ];
+    return [facts(found), deliveries(found), failures(found), payload(found)];
   },
+};
+
+const COLUMNS = {
+  Message: (entry) => [messageLink(entry.id), entry.is_copy && h("small", {}, "copy")],
+  Topic: (entry) => clipped(entry.topic),
+  Key: (entry) => clipped(entry.message_key),
+  "Taken in": (entry) => time(entry.taken_at) ?? "Not yet",
+  Routes: (entry) => h("div.badges", {}, entry.deliveries.map(({ state, how, route }) => badge(how ?? state, route ? `${route}: ` : ""))),
 };
 
 export const messages = {
@@ -48,46 +74,12 @@ export const messages = {
   controls: (values) => filters("messages", { id: "", topic: "order.*", key: "", ...TIMES }, values),
   async content(values) {
     if (values.id) return message.content(values);
-    const { messages: found, cursor } = await get("messages", values);
-    const columns = {
-      Message: (entry) => [messageLink(entry.id), entry.is_copy && " (copy)"],
-      Topic: (entry) => clipped(entry.topic),
-      Key: (entry) => clipped(entry.key),
-      "Taken in": (entry) => time(entry.taken_at),
-      Routes: (entry) => h("div.badges", {}, entry.deliveries.map(({ state, route }) => badge(state, route ? `${route}: ` : ""))),
-    };
+    const { messages: found, cursor, outbox_cursor } = await get("messages", values);
     return card(
       null,
-      table(columns, found, cursor === null ? "No retained message matches." : "No match so far."),
-      cursor !== null && h("p.more", {}, link("messages", { ...values, cursor }, "Older messages")),
+      table(COLUMNS, found, cursor === null ? "No message matches." : "No match so far.", (entry) => entry.seq ?? entry.id),
+      pager("messages", values, "outbox_cursor", outbox_cursor, "More from the outbox"),
+      pager("messages", values, "cursor", cursor, "Older messages"),
     );
-  },
-};
-
-export const dead = {
-  title: "Dead letters",
-  controls: (values) => filters("dead", { route: "", topic: "order.*", key: "", error: "timeout", ...TIMES }, values),
-  async content(values) {
-    const { count, groups, letters, until } = await get("dead", values);
-    if (!count) return card(null, empty(Object.keys(values).length ? "No dead letter matches." : "No dead letters."));
-    const byError = {
-      Error: (group) => link("dead", { ...values, route: group.route, error: group.prefix.slice(0, 200) }, clipped(group.error)),
-      Route: (group) => group.route,
-      "#Count": (group) => group.count,
-      First: (group) => time(group.first_at),
-      Last: (group) => time(group.last_at),
-    };
-    const each = {
-      Message: (letter) => messageLink(letter.id),
-      Route: (letter) => letter.route,
-      Topic: (letter) => clipped(letter.topic),
-      Key: (letter) => letter.key && [clipped(letter.key), letter.holds_key && h("small", {}, "held")],
-      Died: (letter) => time(letter.died_at),
-      Error: (letter) => clipped(letter.error),
-      "": ({ id, route, key }) => resolving({ id, route, key }),
-    };
-    const title = count > letters.length ? `The first ${letters.length} of ${number(count)}` : counted(count, "dead letter");
-    const all = h("div.actions", {}, resolving({ ...values, until }, count));
-    return [card("By error", table(byError, groups)), card(null, h("div.spread", {}, h("h2", {}, title), all), table(each, letters))];
   },
 };

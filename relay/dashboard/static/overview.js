@@ -1,54 +1,69 @@
-// The pages about the relay as a whole. A page has a `title`, perhaps `controls`, and `content`, which is
-// called again at each refresh.
+// The first page: what is wrong, and the figures of the whole relay or of one route.
 
 import { chart, roundUp } from "./chart.js";
-import { action, age, badge, card, clipped, counted, h, link, number, table, time } from "./parts.js";
+import { age, badge, card, clipped, counted, h, link, number, table } from "./parts.js";
+import { NO_ROUTES, SOURCE_COLUMNS, named, resume, retryNow, stateSince, waited } from "./routes.js";
 import { get } from "./server.js";
 
 const SPANS = { "15 min": 900, "1 hour": 3600, "6 hours": 21_600, "1 day": 86_400 };
-
-const named = (routes) => Object.entries(routes).map(([name, route]) => ({ name, ...route }));
-const alarm = (count, route) => (count ? link("dead", { route }, h("b.alarm", {}, number(count))) : 0);
 
 function topOfLag(seconds) {
   const unit = [86_400, 3600, 60].find((each) => seconds > each) ?? 1;
   return unit * roundUp(seconds / unit);
 }
 
-function figures(status, routes) {
+function figures(status, routes, now, onlyRoute) {
   const total = (field) => routes.reduce((sum, route) => sum + route[field], 0);
   const figure = (label, value, note) => h("div.card.figure", {}, h("span", {}, label), h("strong", {}, value), h("small", {}, note));
-  const live = status.workers.filter((worker) => worker.state !== "stale");
-  const oldest = Math.max(status.outbox_oldest_seconds, ...routes.map((route) => route.oldest_seconds));
+  const live = status.workers.filter(({ state, routes }) => state !== "stale" && (!onlyRoute || routes.includes(onlyRoute)));
+  const others = onlyRoute ? `${number(total("retrying"))} retrying` : `${number(status.delayed)} delayed, ${number(status.unrouted)} unrouted`;
   return h(
     "div.figures",
     {},
-    figure("Delivered", `${number(total("rate_out"))}/s`, `${number(total("rate_in"))}/s coming in`),
-    figure("Pending", number(total("pending")), `${number(status.outbox)} more in the outbox`),
-    figure("Oldest", age(oldest), `${number(status.delayed)} delayed, ${number(status.unrouted)} unrouted`),
+    figure("Delivered", `${number(now.rate_out)}/s`, `${number(now.rate_in)}/s coming in`),
+    figure("Pending", number(total("pending")), `${number(onlyRoute ? total("outbox") : status.outbox)} more in the outbox`),
+    figure("Oldest", age(now.lag_seconds), others),
     figure("Dead letters", number(total("dead")), `${counted(total("held_keys"), "key")} held`),
     figure("Workers", number(live.length), `on ${counted(new Set(live.map((worker) => worker.host)).size, "host")}`),
   );
 }
 
-function findings(found) {
-  const item = ({ level, cause, fix }) => h("li", {}, badge(level), h("div", {}, cause, h("small", {}, fix)));
-  return found.length > 0 && card(null, h("ul.findings", {}, found.map(item)));
+// The button that mends a finding, or the page that has it.
+function remedy({ check, route }, status) {
+  if (["paused", "slowed"].includes(check)) return resume(route);
+  if (["dead_letters", "keys_held"].includes(check)) return link("dead", { route }, "Dead letters");
+  if (check === "endpoints") return link("endpoints", {}, "Endpoints");
+  if (check.startsWith("worker_")) return link("workers", {}, "Workers");
+  if (["source_failing", "refused"].includes(check)) return link("sources", {}, "Sources");
+  if (check.startsWith("schedule_")) return link("schedules", {}, "Schedules");
+  if (status.routes[route]?.retrying) return retryNow(route);
+  return Object.hasOwn(status.routes, route) && link("routes", {}, "Routes");
 }
 
-const BACKLOG = {
-  Route: (route) => link("", { route: route.name }, route.name),
-  State: (route) => badge(route.state),
+function findings(found, status) {
+  const item = (finding) =>
+    h(
+      "li",
+      { "data-row": "", "data-key": `${finding.check} ${finding.route}`, tabindex: -1 },
+      badge(finding.level),
+      h("div", {}, finding.cause, h("small", {}, finding.fix)),
+      h("div.actions", {}, remedy(finding, status)),
+    );
+  return found.length > 0 && h("ul.card.findings", { "aria-label": "Findings" }, found.map(item));
+}
+
+const backlog = (seconds) => ({
+  Route: ({ name }) => link("", { route: name, seconds }, clipped(name)),
+  State: stateSince,
   "#In/s": (route) => route.rate_in,
   "#Out/s": (route) => route.rate_out,
   "#Pending": (route) => route.pending,
-  "#Oldest": (route) => (route.oldest_seconds ? age(route.oldest_seconds) : 0),
+  "#Oldest": (route) => waited(Math.max(route.oldest_seconds, route.outbox_oldest_seconds)),
   "#In flight": (route) => route.in_flight,
   "#Retrying": (route) => route.retrying,
-  "#Held keys": (route) => route.held_keys,
-  "#Dead": (route) => alarm(route.dead, route.name),
-};
-const NO_ROUTES = "No routes yet. Add one to relay.toml, and run relay migrate.";
+  "#Held": (route) => route.held,
+  "#Dead": ({ dead, name }) => (dead ? link("dead", { route: name }, h("b.alarm", {}, number(dead))) : 0),
+});
 
 export const overview = {
   title: "Overview",
@@ -56,95 +71,26 @@ export const overview = {
     h(
       "div.choices",
       {},
-      route && link("", { seconds }, `${route} ×`),
-      Object.entries(SPANS).map(([label, span]) => {
-        const choice = link("", { route, seconds: span }, label);
-        choice.ariaCurrent = `${span}` === seconds ? "true" : null;
-        return choice;
-      }),
+      route && h("span", {}, link("", { seconds }, clipped(`${route} ×`))),
+      Object.entries(SPANS).map(([label, span]) =>
+        Object.assign(link("", { route, seconds: span }, label), { ariaCurrent: `${span}` === seconds ? "true" : null }),
+      ),
     ),
   async content({ route, seconds }) {
-    const [status, points] = await Promise.all([get("status"), get("traffic", { route, seconds })]);
+    const { status, points } = await get("overview", { route, seconds });
     const routes = named(status.routes).filter(({ name }) => !route || name === route);
+    const sources = route ? [] : named(status.sources);
     return [
-      figures(status, routes),
-      findings(status.findings.filter((finding) => !route || [route, null].includes(finding.route))),
+      figures(status, routes, points.at(-1), route),
+      findings(status.findings.filter((finding) => !route || [route, null].includes(finding.route)), status),
       h(
         "div.pair",
         {},
         chart("Messages a second", points, { rate_in: "in", rate_out: "out", rate_failed: "failed" }, number),
         chart("Lag", points, { lag_seconds: "oldest" }, age, topOfLag),
       ),
-      card(null, table(BACKLOG, routes, NO_ROUTES)),
+      card(null, table(backlog(seconds), routes, NO_ROUTES)),
+      sources.length > 0 && card(null, table(SOURCE_COLUMNS, sources)),
     ];
-  },
-};
-
-function steering({ name, paused, retrying }) {
-  const path = `routes/${encodeURIComponent(name)}`;
-  const hurried = (count) => `Retrying ${counted(count, "message")} now.`;
-  return [
-    retrying > 0 && action("Retry now", `${path}/retry-now`, {}, hurried),
-    paused
-      ? action("Resume", `${path}/resume`, {}, () => `Route ${name} is resumed.`)
-      : action("Pause", `${path}/pause`, {}, () => `Route ${name} is paused.`, `Pause ${name} on every host?`),
-  ];
-}
-
-export const routes = {
-  title: "Routes",
-  async content() {
-    const [status, definitions] = await Promise.all([get("status"), get("routes")]);
-    const columns = {
-      Route: BACKLOG.Route,
-      State: BACKLOG.State,
-      Topics: (route) => h("code", {}, route.topics.join(", ")),
-      Order: (route) => (route.ordered ? "by key" : "none"),
-      Hosts: (route) => route.hosts.join(", "),
-      "#Pending": BACKLOG["#Pending"],
-      "#Due": (route) => route.due,
-      "Last error": (route) => route.last_error && [clipped(route.last_error), h("small", {}, time(route.last_error_at))],
-      "": steering,
-    };
-    const known = definitions.filter(({ name }) => Object.hasOwn(status.routes, name));
-    return card(null, table(columns, known.map((route) => ({ ...route, ...status.routes[route.name] })), NO_ROUTES));
-  },
-};
-
-function doing(worker) {
-  if (worker.state === "stale") return `No heartbeat for ${age(worker.silent_seconds)}`;
-  const busy = Object.entries(worker.activity).map(([route, { in_flight, oldest_seconds }]) =>
-    h("div", {}, `${route}: ${number(in_flight)} in flight, longest ${age(oldest_seconds)}`),
-  );
-  return busy.length ? busy : "Idle";
-}
-
-export const workers = {
-  title: "Workers",
-  async content() {
-    const columns = {
-      Host: (worker) => worker.host,
-      Process: (worker) => `${worker.pid}`,
-      State: (worker) => badge(worker.state),
-      Started: (worker) => time(worker.started_at),
-      Routes: (worker) => clipped(worker.routes.join(", ")),
-      Doing: doing,
-    };
-    return card(null, table(columns, (await get("status")).workers, "No workers. Start a host with relay run."));
-  },
-};
-
-export const schedules = {
-  title: "Schedules",
-  async content() {
-    const columns = {
-      Schedule: (schedule) => schedule.name,
-      State: (schedule) => badge(schedule.served ? "ok" : "no_host"),
-      When: (schedule) => h("code", {}, schedule.timing),
-      Topic: (schedule) => schedule.topic,
-      Last: (schedule) => time(schedule.last_at) ?? "Not yet",
-      Next: (schedule) => time(schedule.next_at),
-    };
-    return card(null, table(columns, await get("schedules"), "No schedules. Add one under [schedules] in relay.toml."));
   },
 };

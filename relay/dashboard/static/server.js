@@ -29,7 +29,7 @@ async function call(method, path, values = {}, json = undefined) {
   if (token) headers.authorization = `Bearer ${token}`;
   const signal = method === "GET" ? AbortSignal.timeout(30_000) : null;
   const response = await fetch(`api/${path}${query(values)}`, { method, headers, signal, body: JSON.stringify(json) }).catch(() => {
-    throw new Error("The dashboard's server does not answer.");
+    throw new Error("The server does not answer.");
   });
   const body = await response.json().catch(() => null);
   if (response.ok && body) return body;

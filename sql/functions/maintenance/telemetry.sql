@@ -10,19 +10,20 @@ DECLARE
     stop tid := format('(%s,0)', coalesce(first_page + pages, 0));
 BEGIN
     RETURN QUERY
-    SELECT route, messages - held, coalesce(come_due, 0), failing, held,
-        greatest(date_part('epoch', now() - (SELECT taken_at FROM message WHERE seq = oldest)), 0)
+    SELECT route, messages - held, coalesce(come_due, 0), failing, held, seconds_waited(oldest)
     FROM (
-        SELECT route, sum(size)::bigint AS messages, (sum(size) FILTER (WHERE due <= now()))::bigint AS come_due,
-            count(*) FILTER (WHERE attempts > 0 AND due < 'infinity') AS failing,
-            count(*) FILTER (WHERE due = 'infinity') AS held,
-            min(first_seq) FILTER (WHERE due < 'infinity') AS oldest
+        SELECT route, sum(size)::bigint AS messages,
+            (sum(size) FILTER (WHERE due <= now() AND NOT is_parked))::bigint AS come_due,
+            count(*) FILTER (WHERE attempts > 0 AND due < held()) AS failing,
+            count(*) FILTER (WHERE due = held()) AS held,
+            min(first_seq) FILTER (WHERE due < held() AND NOT is_parked) AS oldest
         FROM (
             SELECT * FROM run WHERE ctid >= start AND ctid < stop
             UNION ALL
             SELECT live.* FROM route r, runs_of(r.id, r.epoch) live WHERE first_page IS NULL
             OFFSET 0 -- or the grouping would talk the planner into the whole primary key
-        ) counted_now GROUP BY route
+        ) counted_now, LATERAL (SELECT tenant <> '' AND (route, tenant) IN (SELECT * FROM parked_tenant) AS is_parked) hold
+        GROUP BY route
     ) owed;
 END $$;
 
@@ -48,14 +49,21 @@ BEGIN
         SELECT deliver_at FROM outbox WHERE deliver_at > created_at AND deliver_at <= now()
         ORDER BY deliver_at LIMIT most
     ) come_due;
-    unrouted := (SELECT count(*) FROM (SELECT FROM message WHERE routes = '{}' ORDER BY seq LIMIT most) some_of_them);
+    unrouted := (SELECT count(*) FROM (SELECT FROM message WHERE is_unrouted(routes) ORDER BY seq LIMIT most) some_of_them);
 END $$;
 
-CREATE OR REPLACE FUNCTION {schema}.describe_routes(most integer)
-RETURNS TABLE (route_id integer, route_name text, is_paused boolean, unreachable boolean, dead_letters bigint)
-LANGUAGE plpgsql {pinned} AS $$
+-- `blocked` is the part of `count_runs`' due messages that wait for a lone message.
+CREATE OR REPLACE FUNCTION {schema}.describe_routes(most integer) RETURNS TABLE (
+    route_id integer, blocked bigint, route_name text, is_paused boolean, unreachable boolean, failing boolean,
+    to_customers boolean, dead_letters bigint
+) LANGUAGE plpgsql {pinned} AS $$
+DECLARE
+    behind jsonb := (
+        SELECT jsonb_object_agg(route, size)
+        FROM (SELECT route, sum(size) AS size FROM blocked_keys(most / 10) WHERE due <= now() GROUP BY route) by_route);
 BEGIN
-    RETURN QUERY SELECT r.id, r.name, r.paused, r.unreachable_since IS NOT NULL,
+    RETURN QUERY SELECT r.id, coalesce((behind ->> r.id::text)::bigint, 0), r.name, r.paused,
+        r.unreachable_since IS NOT NULL, failing_since(r.id) IS NOT NULL, is_delivery_route(r.name),
         (SELECT count(*) FROM (SELECT FROM dead_letter WHERE route = r.id ORDER BY seq LIMIT most) some_of_them)
     FROM route r;
 END $$;
@@ -81,8 +89,8 @@ BEGIN
         SELECT route, now() AS moment, 0 AS taken, delivered, failed, dead, lag_seconds
         FROM json_to_recordset(counts) AS (route integer, delivered bigint, failed bigint, dead bigint, lag_seconds float8)
         UNION ALL
-        SELECT abs(unnest(routes)), taken_at, stride, 0, 0, 0, 0 FROM message WHERE seq = ANY(picked)
-    ) news
+        SELECT abs(unnest(routes)), waiting_since(m), stride, 0, 0, 0, 0 FROM message m WHERE seq = ANY(picked)
+    ) news WHERE moment > now() - interval '1 day'
     GROUP BY 2, 1 ORDER BY 2, 1 -- every host locks rows in this order
     ON CONFLICT (at, route) DO UPDATE SET taken = t.taken + excluded.taken,
         delivered = t.delivered + excluded.delivered, failed = t.failed + excluded.failed,
@@ -101,7 +109,7 @@ BEGIN
     DELETE FROM route_failing WHERE route = ANY(ARRAY(
         SELECT route FROM route_failing f
         WHERE route IN (SELECT route FROM json_to_recordset(counts) AS (route integer, delivered bigint) WHERE delivered > 0)
-            OR NOT EXISTS (SELECT FROM route r, runs_of(r.id, r.epoch) WHERE r.id = f.route AND due < 'infinity')
+            OR NOT EXISTS (SELECT FROM route r, runs_of(r.id, r.epoch) WHERE r.id = f.route AND due < held())
         FOR UPDATE SKIP LOCKED));
     INSERT INTO route_failing
     SELECT route, least(now(), coalesce((

@@ -26,6 +26,10 @@ BEGIN
     RETURN low;
 END $$;
 
+-- What `log_summary` keeps of an id: its first eight digits, which is also how a list shortens it.
+CREATE OR REPLACE FUNCTION {schema}.id_mark(id uuid) RETURNS integer LANGUAGE sql IMMUTABLE
+RETURN ('x' || left(id::text, 8))::bit(32)::integer;
+
 -- Where the part of the log starts that has no summary.
 CREATE OR REPLACE FUNCTION {schema}.unsummarised() RETURNS bigint LANGUAGE sql STABLE
 RETURN coalesce((SELECT (max(block) + 1) << 13 FROM {schema}.log_summary), 0);
@@ -62,25 +66,46 @@ BEGIN
         coalesce(ids, '{}'),
         (SELECT CASE WHEN count(*) <= 200 THEN array_agg(topic) END FROM (SELECT DISTINCT unnest(topics) AS topic) t)
     FROM (
-        SELECT array_agg(uuid_hash(id)) AS ids, array_agg(topic COLLATE "C") AS topics FROM message
+        SELECT array_agg(id_mark(id)) AS ids, array_agg(topic COLLATE "C") AS topics FROM message
         WHERE seq >= next_block << 13 AND seq < (next_block + 1) << 13
     ) whole
     ON CONFLICT DO NOTHING; -- another host was at it too
     RETURN true;
 END $$;
 
--- Where the log has a message with this id, and copies of it.
-CREATE OR REPLACE FUNCTION {schema}.seqs_of(wanted uuid) RETURNS bigint[] LANGUAGE plpgsql STABLE {pinned} AS $$
+-- The logged messages with ids between two that share their mark.
+CREATE OR REPLACE FUNCTION {schema}.logged_between(low uuid, high uuid) RETURNS TABLE (its_seq bigint, its_id uuid)
+LANGUAGE plpgsql STABLE {pinned} AS $$
 DECLARE
-    mark integer := uuid_hash(wanted);
+    mark integer := id_mark(low);
     start bigint := unsummarised();
 BEGIN
+    RETURN QUERY
+    SELECT seq, id FROM log_summary, LATERAL (
+        SELECT seq, id FROM message WHERE seq >= block << 13 AND seq < (block + 1) << 13 AND id BETWEEN low AND high OFFSET 0
+    ) m WHERE mark = ANY(ids)
+    UNION ALL
+    SELECT seq, id FROM message WHERE seq >= start AND id BETWEEN low AND high;
+END $$;
+
+-- Where the log has a message with this id, and copies of it.
+CREATE OR REPLACE FUNCTION {schema}.seqs_of(wanted uuid) RETURNS bigint[] LANGUAGE sql STABLE AS $$
+    SELECT ARRAY(SELECT its_seq FROM {schema}.logged_between(wanted, wanted))
+$$;
+
+-- A few of the ids, wherever they are, that start with the eight digits of `head` and end with `tail`.
+CREATE OR REPLACE FUNCTION {schema}.ids_like(head text, tail text) RETURNS uuid[] LANGUAGE plpgsql STABLE {scanning} AS $$
+DECLARE
+    low uuid := rpad(head, 32, '0');
+    high uuid := rpad(head, 32, 'f');
+BEGIN
     RETURN ARRAY(
-        SELECT seq FROM log_summary, LATERAL (
-            SELECT seq FROM message WHERE seq >= block << 13 AND seq < (block + 1) << 13 AND id = wanted OFFSET 0
-        ) m WHERE mark = ANY(ids)
-        UNION ALL
-        SELECT seq FROM message WHERE seq >= start AND id = wanted);
+        SELECT DISTINCT id FROM (
+            SELECT its_id AS id FROM logged_between(low, high)
+            UNION ALL SELECT id FROM dead_letter WHERE id BETWEEN low AND high
+            UNION ALL SELECT id FROM dropped WHERE id BETWEEN low AND high
+            UNION ALL SELECT id FROM outbox_rows() WHERE id BETWEEN low AND high
+        ) anywhere WHERE id::text LIKE '%' || tail ORDER BY id LIMIT 5);
 END $$;
 
 -- The newest `wanted` messages between two positions that have a key and match a topic pattern, if given.
@@ -96,10 +121,12 @@ BEGIN
     seqs := '{}';
     IF its_key IS NOT NULL THEN
         seqs := ARRAY(
-            SELECT seq FROM message
-            WHERE lane = lane_of(its_key) AND seq + 0 > after_seq AND seq + 0 <= upto AND key = its_key
-                AND (likes IS NULL OR matches(topic, likes, regexes))
-            ORDER BY seq + 0 DESC LIMIT wanted);
+            SELECT seq FROM unnest(lanes_of(its_key)) its_lane, LATERAL (
+                SELECT seq FROM message
+                WHERE lane = its_lane AND seq + 0 > after_seq AND seq + 0 <= upto AND key = its_key
+                    AND (likes IS NULL OR matches(topic, likes, regexes))
+                ORDER BY seq + 0 DESC LIMIT wanted
+            ) newest ORDER BY seq DESC LIMIT wanted);
     END IF;
     WHILE its_key IS NULL AND cardinality(seqs) < wanted LOOP
         its_block := (SELECT max(seq) >> 13 FROM message WHERE seq > after_seq AND seq <= upto);

@@ -1,9 +1,12 @@
 import json
 from datetime import UTC, datetime, timedelta
+from uuid import uuid4
 
 import pytest
 
+from relay import RelayError
 from relay.admin import NotFound, Which
+from tests.relay.admin.scenes import fail_with, to_customers
 
 
 def stories(admin, id):
@@ -54,9 +57,8 @@ def test_show_finds_a_message_outside_the_log(stage, admin, cli):
     found = [admin.messages.show(id)["deliveries"][0]["state"] for id in (dead, unrouted, waiting, delayed)]
     assert found == ["dead", "unrouted", "in_outbox", "delayed"]
     assert cli("show", delayed).json()["payload_base64"] == "AP8="
-    admin.dead.discard(Which())
     with pytest.raises(NotFound, match="past retention"):
-        admin.messages.show(dead)
+        admin.messages.show(uuid4())
     assert "not a message id" in cli("show", "7", exit_code=1).stderr
 
 
@@ -137,3 +139,101 @@ def test_tail_follows_what_matches(stage, admin, cli):
 
     lines = cli("tail", "--since", "1h", "--topic", "order.*", "--limit", "2").stdout.splitlines()
     assert [json.loads(line)["payload"] for line in lines] == ["before", "after"]
+
+
+def test_show_says_when_a_message_was_delivered_and_how_each_other_ended(stage, admin, cli):
+    for name in ("delivered", "purged", "discarded", "cancelled"):
+        stage.route(name)
+    [id] = stage.send(1)
+    before = stage.one("SELECT clock_timestamp()")
+    stage.deliver("delivered")
+    admin.routes.purge("purged")
+    stage.bury("discarded")
+    admin.dead.discard(Which())
+    assert admin.messages.cancel(id)
+    assert stage.deliver("cancelled") == []
+
+    told = stories(admin, id)
+    assert [each["how"] or each["state"] for each in told.values()] == list(told)
+    assert all((each["delivered_at"] or each["ended_at"]) >= before for each in told.values())
+    assert "purged: purged" in cli("show", id, "--text").stdout
+    counts = {(each["route"], each["how"]): each["count"] for each in admin.status()["dropped"]}
+    assert counts == {(name, name): 1 for name in ("cancelled", "discarded", "purged")}
+
+
+def test_show_names_the_message_that_a_duplicate_repeated(stage, cli):
+    stage.route("mail")
+    enqueue = (
+        "INSERT INTO relay.outbox (topic, dedupe_key, payload) VALUES ('t', 'd', '1') RETURNING id::text"
+    )
+    first, second = stage.one(enqueue), stage.one(enqueue)
+    stage.intake()
+    [told] = cli("show", second).json()["deliveries"]
+    assert (told["state"], told["how"], told["repeated"]) == ("dropped", "duplicate", first)
+    assert f"It repeated message {first}." in cli("show", second, "--text").stdout
+
+
+def test_failed_attempts_are_shown_with_their_tracebacks_even_after_retention(stage, admin, cli):
+    stage.route("mail")
+    [id] = stage.send(1)
+    fail_with(stage, "mail", "KeyError: 'vat'", traceback='File "billing.py", line 41\n\x1b[2J')
+    for pruned in (False, True):
+        if pruned:
+            stage.db.execute("DELETE FROM relay.message; DELETE FROM relay.attempt")
+        for command in (["show", id], ["dead", "show", id]):
+            text = cli(*command, "--text").stdout
+            assert (
+                text.count(" on box, after 0.25 s: KeyError: 'vat'\n    File \"billing.py\", line 41\n") == 1
+            )
+            assert "\x1b" not in text
+
+
+def test_a_short_id_is_found_in_a_summarised_log_or_refused_as_ambiguous(stage, admin):
+    stage.route("mail")
+    ids = [f"0b9c1f6e-0000-4000-8000-00000000{tail}" for tail in ("aaaa", "bbbb")]
+    stage.db.execute(
+        "INSERT INTO relay.outbox (id, topic, payload) SELECT unnest(%s::uuid[]), 't', '1'", [ids]
+    )
+    stage.intake()
+    stage.db.execute("SELECT setval('relay.last_seq', 1000000)")
+    stage.send(2)
+    assert [str(admin.messages.show(short)["id"]) for short in ("0b9c1f6e…aaaa", " 0B9C1F6E...bbbb ")] == ids
+    assert stage.one("SELECT count(*) FROM relay.log_summary") == 1
+    with pytest.raises(RelayError, match=", ".join(ids)):
+        admin.messages.show("0b9c1f6e")
+    with pytest.raises(NotFound):
+        admin.messages.show("0b9c1f6e…cccc")
+
+
+def test_search_goes_through_the_outbox_page_by_page(stage, admin):
+    ids = stage.send(1, 2, 3, key="k", intake=False)
+    stage.send(4, key="other", intake=False)
+    first = admin.messages.search(key="k", limit=2)
+    second = admin.messages.search(key="k", limit=2, outbox_cursor=first["outbox_cursor"])
+    assert [str(each["id"]) for each in first["messages"] + second["messages"]] == ids[::-1]
+    assert second["outbox_cursor"] is None
+
+
+def test_a_route_to_endpoints_never_says_delivered(stage, admin):
+    endpoint = to_customers(stage, "acme")
+    stage.bury("hooks-delivery")
+    ids = dict(stage.db.execute("SELECT key, id FROM relay.message WHERE NOT is_copy"))
+    told = stories(admin, ids["order-1"])
+    assert [each["state"] for each in told.values()] == ["fanned_out", "dead"]
+    assert str(told["hooks-delivery"]["endpoint"]) == endpoint
+    assert stories(admin, ids["order-2"])["hooks"]["state"] == "sent_to_nobody"
+    assert admin.dead.count(Which(key="order-1")) == 1
+
+
+def test_a_tenant_that_is_a_uuid_is_not_taken_for_an_endpoint(stage, admin):
+    stage.route("mail")
+    stage.route("mail-delivery")
+    id = stage.one(
+        "INSERT INTO relay.outbox (topic, headers, payload)"
+        " VALUES ('t', jsonb_build_object('tenant', gen_random_uuid()), '1') RETURNING id"
+    )
+    stage.deliver("mail")
+    assert [(each["state"], each["endpoint"]) for each in stories(admin, id).values()] == [
+        ("delivered", None),
+        ("pending", None),
+    ]

@@ -46,7 +46,8 @@ def test_status_counts_each_message_once(stage, cli):
     counts = {"pending": 5, "in_flight": 2, "dead": 1, "due": 3, "retrying": 1, "held_keys": 1}
     assert {name: mail[name] for name in counts} == counts
     assert 100 <= mail["oldest_seconds"] < 200
-    assert 20 <= mail["rate_in"] == 2 * mail["rate_out"] <= 30
+    assert 10 <= mail["rate_out"] <= 15
+    assert 0 <= mail["rate_in"] - 2 * mail["rate_out"] <= 1 / 20, "the outbox's one message is coming in too"
     assert (status["outbox"], status["delayed"], status["unrouted"]) == (1, 1, 1)
     assert [(w["id"], w["host"], w["pid"], w["state"]) for w in status["workers"]] == [
         ("w", "box", 41, "running")

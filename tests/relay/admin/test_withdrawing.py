@@ -261,3 +261,19 @@ def test_purge_and_erase_under_a_running_host_lose_and_repeat_nothing_else(proje
 
     assert sorted(n for n in project.payloads() if n % 5) == [n for n in range(1, 3001) if n % 5]
     assert project.count("message WHERE key = 'k0'") == 0
+
+
+def test_erase_reaches_attempts_job_records_and_shared_payloads(stage, admin):
+    stage.route("mail")
+    stage.send("secret", key="ann")
+    [claim] = stage.claim("mail")
+    stage.db.execute("""SELECT relay.save_job('mail', 1, NULL, 1, '"secret"', 0.5)""")
+    stage.settle(claim, 0, "secret", dead=True)
+    stage.db.execute(
+        "INSERT INTO relay.outbox (id, topic, key, shared_payload)"
+        " SELECT id, topic, key, relay.share_payload(seq) FROM relay.message"
+    )
+    tables = ["attempt", "job", "shared_payload", "dead_letter", "message", "outbox"]
+    assert [table for table in tables if not stage.one(f"SELECT count(*) FROM relay.{table}")] == []
+    admin.messages.erase("ann")
+    assert [table for table in tables if stage.one(f"SELECT count(*) FROM relay.{table}")] == []

@@ -92,7 +92,8 @@ async def test_bad_input_is_refused_with_its_cause(admin):
         ("GET", "api/messages?cursor=-1", 400, "whole number"),
         ("GET", "api/messages?key=%00", 400, "NUL"),
         ("GET", "api/messages?topic=[z-a]", 400, "not a topic pattern"),
-        ("GET", "api/traffic?seconds=999999999", 400, "whole number"),
+        ("GET", "api/overview?seconds=999999999", 400, "whole number"),
+        ("GET", "api/dead?after=1", 400, "after must be"),
         ("GET", "api/dead?route=absent", 404, "No route is named absent"),
         ("POST", "api/dead/discard", 400, "Give an id"),
         ("POST", "api/routes/mail/remove", 404, "The actions are"),
@@ -100,6 +101,16 @@ async def test_bad_input_is_refused_with_its_cause(admin):
     ]:
         reply = await web.request(method, f"/{path}", headers=OURS)
         assert (reply.status_code, cause in reply.json()["error"]) == (status, True), reply.text
+
+
+async def test_a_list_that_has_grown_since_it_was_shown_is_left_alone(stage, admin):
+    stage.route("mail")
+    stage.send(1, 2)
+    stage.bury("mail")
+    web = client(Dashboard(admin, token=TOKEN))
+    reply = await web.post("/api/dead/discard?until=0s&count=1", headers=OURS)
+    assert ("has grown" in reply.json()["error"], admin.dead.count()) == (True, 2)
+    assert (await web.post("/api/dead/discard", content=b" " * 70_000, headers=OURS)).status_code == 413
 
 
 def test_the_command_listens_on_loopback_and_prints_a_link_with_a_new_token(project):

@@ -4,8 +4,11 @@ import subprocess
 import time
 import urllib.request
 
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from relay.admin import Admin
+from relay.telemetry.meter import BOUNDS, DELIVERY, HANDLING, WIDTH, Sheet
 from tests.support.pages import code_blocks
 from tests.support.validators import ROOT, validator
 
@@ -14,6 +17,8 @@ APP = """
 async def orders(message):
     if message.payload == "bad":
         raise ValueError("no")
+    if message.payload == "block":
+        time.sleep(600)
     if message.payload == "slow":
         await gate("go")
 
@@ -58,6 +63,10 @@ def test_metrics_and_activity_tell_what_a_host_has_done_and_is_doing(project):
     project.send(*range(20), "slow", topic="order.placed")
     project.send("bad", 1, 2, topic="order.placed", key="held")
     project.send(1, topic="nobody.wants")
+    project.db.execute("SELECT relay.report_problem('source shop', 'overtaken', 'Look.', 3600)")
+    project.db.execute(
+        "INSERT INTO relay.refused (source, reason, id, body) VALUES ('shop', '', gen_random_uuid(), '')"
+    )
 
     values = scraper.wait_for(
         {
@@ -74,8 +83,15 @@ def test_metrics_and_activity_tell_what_a_host_has_done_and_is_doing(project):
             "outbox": 0,
             "workers/running": 2,
             "database_up": 1,
+            "attempt_seconds_count/orders": 22,
+            "delivery_seconds_count/orders": 20,
+            "problems/source": 1,
+            "source_refused/shop": 1,
+            "source_failing/shop": 1,
         }
     )
+    assert values["attempt_seconds_count/orders"] == values["attempt_seconds_bucket/orders/+Inf"] == 22
+    assert values["delivery_seconds_count/orders"] == values["delivery_seconds_bucket/orders/300"] == 20
     assert 0 < values["in_flight_oldest_seconds/orders"] < time.monotonic() - began
     assert 0 < values["oldest_seconds/orders"] < time.monotonic() - began
     busy = "heartbeat WHERE activity @@ '$.orders.in_flight == 1 && $.orders.oldest_seconds > 0'"
@@ -110,6 +126,29 @@ def test_counters_outlive_workers_and_two_hosts_add_up_in_traffic(project):
     project.send(*range(8), topic="order.placed")
     project.drain()  # exits within moments of its last delivery
     assert traffic(project.db) == [("orders", 50, 50, 0, 0)]
+
+
+def test_a_blocked_worker_names_its_message_and_so_does_its_exit(project, database_url):
+    project.app(APP)
+    host, admin = project.start(routes__orders__timeout="10m"), Admin(database_url)
+    [id] = project.send("block", topic="order.placed")
+    [stuck] = project.wait_until(lambda: [each for each in admin.workers() if each["state"] == "stuck"])
+    assert stuck["activity"]["orders"]["message_id"] == id
+
+    admin.routes.pause("orders")
+    os.kill(project.worker_pids(host)[0], signal.SIGKILL)
+    [ended] = project.wait_until(lambda: admin.status()["exits"])
+    assert (ended["pid"], ended["cause"]) == (stuck["pid"], "crashed")
+    assert ended["first_in_hand"] == [{"route": "orders", "id": id}]
+
+
+def test_a_histogram_counts_each_value_up_to_its_bound():
+    memory = memoryview(bytearray(8 * WIDTH)).cast("d")
+    meter = Sheet(memory).meter(30)
+    for seconds in [4000, 0.001], [0.002]:
+        meter.durations += seconds
+        meter.write(1, 0, 0, 0)
+    assert memory[HANDLING:DELIVERY].tolist() == [1, *[2] * (len(BOUNDS) - 1), 3, pytest.approx(4000.003)]
 
 
 def test_a_scrape_answers_while_the_database_does_not(project):
