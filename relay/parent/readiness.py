@@ -47,7 +47,7 @@ class Readiness:
         now, causes = time.monotonic(), {}
         running = [w for w in self._workers.live() if w.state == "running" and not w.spare]
         for worker in running:
-            if trouble := getattr(worker, "trouble", None):
+            if trouble := worker.trouble:
                 causes[worker.id] = trouble
             elif worker.id not in self._heartbeats.joined:
                 causes[worker.id] = "it has not joined this database"

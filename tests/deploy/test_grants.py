@@ -33,9 +33,10 @@ def logins(empty_url):
     suffix, password = secrets.token_hex(4), secrets.token_hex(8)
 
     def script(name):
-        return re.sub(r"\brelay_[a-z]+", rf"\g<0>_{suffix}", (ROOT / "deploy/postgres" / name).read_text())
+        return re.sub(r"\brelay_[a-z_]+", rf"\g<0>_{suffix}", (ROOT / "deploy/postgres" / name).read_text())
 
-    roles = {kind: f"relay_{kind}_{suffix}" for kind in ("owner", "producer", "host", "reader", "autoscaler")}
+    kinds = "owner", "producer", "job_client", "host", "reader", "autoscaler"
+    roles = {kind: f"relay_{kind}_{suffix}" for kind in kinds}
     urls = {kind: make_conninfo(empty_url, user=role, password=password) for kind, role in roles.items()}
     with psycopg.connect(empty_url, autocommit=True) as admin:
         admin.execute(f"CREATE ROLE {roles['owner']}; {script('roles.sql')}")
@@ -89,7 +90,44 @@ def test_the_relay_and_its_commands_work_with_only_these_rights(project, logins)
     project.wait_for_notes(1, topic="schedule.tick")
     project.wait_until(lambda: not project.count("message WHERE topic = 'job'"))
     assert host.stop() == 0
-    assert host.events("database.lost") == []
+    assert "permission denied" not in host.log
+
+
+JOBS = """
+@app.handler("export", tenant_max_in_flight=2)
+async def export(message, job: relay.Job):
+    if message.payload == "slow":
+        note(message)
+        await gate("never")
+    await job.asave(1, progress=0.5)
+    return {"pages": 1}
+
+@app.handler("done", "debounced")
+def done(message, transaction: relay.Transaction):
+    note(message)
+"""
+
+
+def test_jobs_groups_and_priorities_work_with_only_these_rights(project, logins):
+    project.app(JOBS)
+    with psycopg.connect(logins["producer"]) as producer:
+        [(as_an_orm_does,)] = producer.execute(
+            "INSERT INTO relay.outbox (topic, payload) VALUES ('export', '0') RETURNING id"
+        )
+        slow = relay.enqueue(producer, "export", "slow", priority=5, tenant="acme", expires_in="1h")
+        later = relay.enqueue(producer, "export", 0, delay="1h")
+        relay.enqueue(producer, "debounced", 0, debounce="d")
+        relay.enqueue_many(producer, [("export", 1)], then=relay.Outgoing("done", 0))
+    with psycopg.connect(logins["job_client"], autocommit=True) as client:
+        assert relay.result(client, slow).state == "waiting"
+        host = project.start()
+        project.wait_for_notes(3)
+        assert relay.result(client, as_an_orm_does, wait=30).value == {"pages": 1}
+        assert relay.replace(client, "export", 1, id=later)
+        assert relay.cancel(client, id=slow) and relay.cancel(client, id=later)
+        assert [relay.result(client, id, wait=30).state for id in (slow, later)] == ["cancelled"] * 2
+    assert host.stop() == 0
+    assert "permission denied" not in host.log
 
 
 def test_each_role_is_refused_what_it_does_not_need(logins):
@@ -102,6 +140,9 @@ def test_each_role_is_refused_what_it_does_not_need(logins):
         ("producer", "SELECT payload FROM relay.outbox"),
         ("producer", "INSERT INTO relay.outbox (topic, payload, only_route) VALUES ('t', '1', 1)"),
         ("producer", "SELECT relay.intake(10, 10)"),
+        ("job_client", "TABLE relay.endpoint"),
+        ("job_client", "DELETE FROM relay.message"),
+        ("host", "DELETE FROM relay.schema_function"),
         ("host", "DROP TABLE relay.dead_letter"),
         ("host", "TRUNCATE relay.outbox"),
         ("host", "DELETE FROM relay.schema_version"),

@@ -8,7 +8,7 @@ import click
 
 from tests.faults.checker import Checker
 from tests.faults.report import report
-from tests.faults.run import run
+from tests.faults.run import KINDS, run
 
 
 @click.command(context_settings={"show_default": True})
@@ -18,6 +18,7 @@ from tests.faults.run import run
 @click.option("--hosts", default=3, type=click.IntRange(2, 8), help="Each has two workers.")
 @click.option("--duration", default=60.0, type=click.FloatRange(1), help="Seconds to spread them over.")
 @click.option("--slack", default=1.0, help="Seconds added to each bound on time, for a busy machine.")
+@click.option("--only", multiple=True, type=click.Choice(KINDS), help="A kind of fault. May be repeated.")
 @click.option("--keep", type=click.Path(path_type=Path), help="A new folder in which to keep the evidence.")
 def main(slack, keep, **options):
     """Relay messages through faults, and judge each promise. Exits 1 if one was broken."""

@@ -82,6 +82,14 @@ async def once(message, transaction: relay.AsyncTransaction):
     await transaction.execute("INSERT INTO effect VALUES (%s)", [message.id_text])
 
 
+@app.handler("offer", "offers.ended", timeout=5, backoff=0.05)
+async def offers(message):
+    if message.topic == "offers.ended":
+        counts = "{group-succeeded} {group-failed}".format_map(message.headers)
+        os.write(appending("groups"), f"{message.id_text} {counts}\n".encode())
+    note("arrived.offers", message)
+
+
 async def deployed(message):
     note("arrived.deployed", message)
 

@@ -3,6 +3,7 @@
     run.json         the settings, the transactions that PostgreSQL kept, dead letters and effects
     produced         each transaction that a producer tried, with its messages
     arrived.ROUTE    each message that a destination accepted, in order
+    offers, groups   each group that was tried, and the counts that followed it
     started          each start of a slow job
     faults, events   what was done to the system, and what its hosts logged
     connections      how many each host had, a few times a second
@@ -72,6 +73,7 @@ class Checker:
         for route in self.run["routes"].keys() - {"once"}:
             self._judge_route(route)
         self._judge_effects()
+        self._judge_offers()
         self._judge_reports()
         self._judge_guest()
         self._judge_unrouted()
@@ -168,6 +170,54 @@ class Checker:
                     ("Few duplicates", "repeated effects") if effects[id] > 1 else ("No loss", "lost")
                 )
                 self._break(promise, count, f"once: {id} took effect {effects[id]} times")
+
+    def _judge_offers(self):
+        first, kept, sent_order = {}, set(self.run["committed"]), defaultdict(list)
+        for arrival in self._arrivals("arrived.offers"):
+            first.setdefault(arrival.id, arrival)
+        counts = {id: (int(good), int(bad)) for id, good, bad in map(str.split, self._lines("groups"))}
+        for group in map(json.loads, self._lines("offers")):
+            if group["number"] in kept:
+                self._judge_group(group, first, counts)
+                for part in group["parts"]:
+                    sent_order[part["key"]].append(part["id"])
+            elif first.keys() & {group["then"], *(part["id"] for part in group["parts"])}:
+                self._break(
+                    "No loss", "uncommitted", f"group {group['number']} arrived, and was never committed"
+                )
+        for key in sent_order.keys() - {None}:
+            if [id for id in sent_order[key] if id in first] != [id for id in first if first[id].key == key]:
+                self._break("Order per key", "out of order", f"offers: key {key} came out of order")
+
+    def _judge_group(self, group, first, counts):
+        certain, then = 0, first.get(group["then"])
+        for part in group["parts"]:
+            id, arrival = part["id"], first.get(part["id"])
+            reasons = {"expired": part["expires_in"], "cancelled": id in group["cancelled"]}
+            self.counts[how := self.run["dropped"].get(id, "offered")] += 1
+            if arrival is None:
+                if not reasons.get(how):
+                    self._break(
+                        "No silent drop", "lost", f"offers: {id} never arrived, and is recorded as {how}"
+                    )
+            elif part["delay"]:
+                self._break("Order per key", "early", f"offers: {id} was cancelled long before it was due")
+            elif part["expires_in"]:
+                late = arrival.at - group["ended"] - part["expires_in"]
+                if late > 0.25 + self._slack and not self._harm_near([arrival.host], arrival.at, 0, 1):
+                    self._break(
+                        "No silent drop", "late", f"offers: {id} started {late:.2f} s after it expired"
+                    )
+            elif not reasons["cancelled"]:
+                certain += 1
+                if then and then.at < arrival.at:
+                    self._break("Order per key", "early", f"offers: {then.id} came before its part {id}")
+        if then is None:
+            self._break("No loss", "lost", f"offers: nothing followed group {group['number']}")
+            return
+        (good, bad), arrived = counts[then.id], sum(part["id"] in first for part in group["parts"])
+        if not (certain <= good <= arrived and good + bad == len(group["parts"])):
+            self._break("No silent drop", "miscounted", f"offers: {then.id} counts {good} and {bad}")
 
     def _judge_reports(self):
         for fault in self.faults:

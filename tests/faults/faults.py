@@ -30,6 +30,7 @@ KINDS = {}
 def fault(scope, weight, timed=False):
     def register(inject):
         KINDS[inject.__name__] = Kind(inject, scope, weight, timed)
+        return inject
 
     return register
 

@@ -17,10 +17,11 @@ TOPICS = {"order.placed": 45, "order.paid": 35, "refund": 19, "unrouted": 1}
 ODD_JSON = ["1e400", "0.10", '"\\u0000 \\ud800 é😀"', '{"a":1,\n "a" : 2}', "123456789012345678901234567890"]
 
 INSERT = """
-INSERT INTO relay.outbox (id, topic, key, payload, payload_bytes, deliver_at)
+INSERT INTO relay.outbox (id, topic, key, payload, payload_bytes, deliver_at, priority, headers)
 SELECT id, topic, key, text::json, decode(hex, 'hex'),
-    clock_timestamp() + make_interval(secs => nullif(delay, 0))
-FROM json_to_recordset(%s::json) AS (id uuid, topic text, key text, text text, hex text, delay float8)
+    clock_timestamp() + make_interval(secs => nullif(delay, 0)), priority, headers
+FROM json_to_recordset(%s::json)
+    AS (id uuid, topic text, key text, text text, hex text, delay float8, priority smallint, headers jsonb)
 """
 
 
@@ -92,6 +93,8 @@ class Producers:
             message["key"] = f"k{int(10 * 500 ** chance.random())}"
         elif chance.random() < 0.02:
             message["delay"] = chance.randint(1, 3)
+        if topic != "job" and chance.random() < 0.1:  # neither may reorder a key
+            message |= {"priority": chance.randint(-2, 2), "headers": {"tenant": chance.choice("xyz")}}
         if chance.random() < 0.1:
             body = chance.randbytes(chance.randrange(100))
             message["hex"] = body.hex()

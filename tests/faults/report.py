@@ -13,6 +13,8 @@ def report(checker):
         f"Faults: {kinds.total():,} ({_listed(kinds)})",
         f"Deliveries: {counts['deliveries']:,}; lost {counts['lost']:,}; "
         f"out of order {counts['out of order']:,}; dead letters {counts['dead']:,}",
+        f"Parts of groups: {counts['offered']:,} delivered, {counts['expired']:,} expired, "
+        f"{counts['cancelled']:,} cancelled; exactly-once effects: {len(run['effects']):,}",
         f"Repeats: {counts['repeats']:,} (by the nearest fault: {_listed(checker.repeats) or 'none'})",
         *(f"Left out: {kind}, since {reason}" for kind, reason in run["left_out"].items()),
         "",

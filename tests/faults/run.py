@@ -4,11 +4,12 @@ import json
 import random
 import time
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import NamedTuple
 
 from tests.faults import ordinary_day, producers  # noqa: F401 - it adds its kinds of fault
 from tests.faults.faults import KINDS
+from tests.faults.offers import Offers
 from tests.faults.world import HEARTBEAT_TIMEOUT, ROUTES, SHUTDOWN_TIMEOUT, WORKERS, World, watch_end
 from tests.support.waiting import wait_until
 
@@ -23,7 +24,11 @@ SELECT count(*) = %s AND bool_and(beat_at > now() - interval '1 s') AND NOT EXIS
     SELECT FROM relay.run WHERE isfinite(due) AND (suspicion > 0 OR due < now() - interval '1 s'))
 FROM relay.heartbeat
 """
-IS_DONE = "SELECT NOT EXISTS (SELECT FROM relay.outbox UNION ALL SELECT FROM relay.run WHERE isfinite(due))"
+IS_DONE = """
+SELECT NOT EXISTS (
+    SELECT FROM relay.outbox UNION ALL SELECT FROM relay.run WHERE isfinite(due)
+    UNION ALL SELECT FROM relay.message_group WHERE topic IS NOT NULL)
+"""
 
 
 class Step(NamedTuple):
@@ -49,10 +54,10 @@ def plan(seed, faults, hosts, left_out=()):
     return steps
 
 
-def run(folder, *, seed, messages, faults, hosts, duration, slack, progress=lambda text: None):
+def run(folder, *, seed, messages, faults, hosts, duration, slack, only=(), progress=lambda text: None):
     with World(folder, slack) as world:
         left_out = {} if world.has_clocks else {"step_clock": "faketime is not installed"}
-        steps, under_way = plan(seed, faults, hosts, left_out), set()
+        steps, under_way = plan(seed, faults, hosts, {*left_out, *KINDS.keys() - (only or KINDS)}), set()
         world.start(hosts)
         with world.admin() as admin:
             [version] = admin.execute("SHOW server_version").fetchone()
@@ -66,6 +71,7 @@ def run(folder, *, seed, messages, faults, hosts, duration, slack, progress=lamb
             url, folder / "produced", seed, messages, seconds_left, world.note_harm
         )
         world.callback(world.producers.close)
+        offers = world.enter_context(closing(Offers(world, url, seed)))
         with ThreadPoolExecutor(MOST_AT_ONCE) as threads:
             while steps:
                 # The last fifth is left for making up the time that the lone faults take.
@@ -83,6 +89,7 @@ def run(folder, *, seed, messages, faults, hosts, duration, slack, progress=lamb
                     )
             while under_way:
                 under_way = _reap(under_way)
+        offers.close()
         wait_until(world.producers.is_done, duration + 120)
         facts = {"seed": seed, "hosts": hosts, "postgres": version, "routes": ROUTES, "left_out": left_out}
         facts |= {"heartbeat_timeout": HEARTBEAT_TIMEOUT, "shutdown_timeout": SHUTDOWN_TIMEOUT}
@@ -129,6 +136,7 @@ def _finish(world, patience):
     with world.admin() as admin:
         committed = [number for (number,) in admin.execute("SELECT transaction FROM business")]
         effects = [id for (id,) in admin.execute("SELECT id::text FROM effect")]
+        dropped = dict(admin.execute("SELECT id::text, how FROM relay.dropped").fetchall())
         dead = admin.execute(
             "SELECT name, d.id::text FROM relay.dead_letter d JOIN relay.route r ON r.id = d.route"
         ).fetchall()
@@ -138,5 +146,6 @@ def _finish(world, patience):
         "endings": endings,
         "committed": committed,
         "dead": dead,
+        "dropped": dropped,
         "effects": effects,
     }

@@ -85,6 +85,7 @@ def test_every_promise_is_kept_through_every_kind_of_fault(minute):
     assert {fault["kind"] for fault in checker.faults} == KINDS.keys() - checker.run["left_out"].keys()
     assert ("Left out: step_clock" in output) != can_fake_clocks()
     assert checker.counts["connection counts"] and checker.run["effects"]
+    assert checker.counts["offered"] and checker.counts["cancelled"]
     assert checker.counts["deliveries"] > checker.counts["committed"] >= 10_000
     assert checker.counts["rolled back"] and checker.counts["in doubt"] and checker.counts["dead"]
 
@@ -182,6 +183,18 @@ def test_a_planted_loss_during_a_deploy_is_caught(evidence):
         evidence / "faults", {"kind": "deploy_and_roll_back", "scope": "every host", "alone": False} | times
     )
     assert broken(evidence) == ["No loss"]
+
+
+def test_a_planted_cancellation_that_was_not_recorded_is_caught(evidence):
+    run = json.loads((evidence / "run.json").read_text())
+    (evidence / "run.json").write_text(json.dumps(run | {"dropped": {}}))
+    assert broken(evidence) == ["No silent drop"]
+
+
+def test_a_planted_group_that_nothing_follows_is_caught(evidence):
+    lost = rows(evidence / "groups")[0][0]
+    rewrite(evidence / "arrived.offers", [row for row in rows(evidence / "arrived.offers") if row[0] != lost])
+    assert "No loss" in broken(evidence)
 
 
 def test_a_planted_second_effect_is_caught(evidence):

@@ -1,5 +1,5 @@
 -- Replay puts copies of history in the outbox, for one route alone. A run is never rewound.
--- needs: core/routes core/runs operations/search
+-- needs: core/routes core/runs core/states operations/search
 
 -- What a replay sends: originals that match the route, unless it still owes them or has them as dead
 -- letters. No run of the route starts before `owed_from`. The planner inlines it.
@@ -7,13 +7,13 @@ CREATE OR REPLACE FUNCTION {schema}.replayable(
     route_id integer, after_seq bigint, upto bigint, owed_from bigint, topic_likes text[], topic_regexes text[], its_key text
 ) RETURNS SETOF {schema}.message LANGUAGE sql STABLE AS $$
     SELECT * FROM {schema}.message m
-    WHERE m.seq > $2 AND m.seq <= $3 AND NOT m.is_copy AND m.routes <> '{}'
+    WHERE m.seq > $2 AND m.seq <= $3 AND NOT m.is_copy AND NOT {schema}.is_unrouted(m.routes)
         AND (m.topic LIKE ANY((SELECT likes FROM {schema}.route WHERE id = $1)::text[])
             OR m.topic ~ ANY((SELECT regexes FROM {schema}.route WHERE id = $1)::text[]))
         AND (NOT m.topic ^@ ANY(ARRAY(SELECT prefix FROM {schema}.reserved_prefix))
             OR (SELECT {schema}.takes(m.topic, r.likes, r.regexes) FROM {schema}.route r WHERE r.id = $1))
         AND ($5 IS NULL OR {schema}.matches(m.topic, $5, $6))
-        AND ($7 IS NULL OR (m.lane = {schema}.lane_of($7) AND m.key = $7))
+        AND ($7 IS NULL OR (m.lane = ANY({schema}.lanes_of($7)) AND m.key = $7))
         AND (m.seq < $4 OR NOT EXISTS (
             SELECT FROM unnest(m.routes) signed, {schema}.run_owing(signed, m.lane, m.seq) WHERE abs(signed) = $1))
         AND NOT EXISTS (SELECT FROM {schema}.dead_letter d WHERE d.id = m.id AND d.route = $1)
@@ -33,9 +33,7 @@ BEGIN
     seqs := ARRAY(
         SELECT seq FROM replayable(route_id, at_seq, stop, owed_from, topic_likes, topic_regexes, its_key)
         ORDER BY seq LIMIT wanted);
-    INSERT INTO outbox (created_at, id, only_route, topic, key, headers, payload, payload_bytes)
-    SELECT created_at, id, route_id, topic, key, headers, payload, payload_bytes FROM message
-    WHERE seq = ANY(seqs) ORDER BY seq;
+    PERFORM copy_messages(seqs, array_fill(route_id, ARRAY[cardinality(seqs)]), false);
     copied := cardinality(seqs);
     at_seq := nullif(coalesce(seqs[wanted], stop), upto);
 END $$;
@@ -52,10 +50,8 @@ BEGIN
     END IF;
     IF is_served(route_id) AND (SELECT NOT paused AND unreachable_since IS NULL FROM route WHERE id = route_id) THEN
         SELECT waiting + coalesce(sum(size - claimed), 0) INTO waiting FROM (
-            SELECT size, claimed FROM run
-            WHERE route = route_id AND epoch = (SELECT epoch FROM route WHERE id = route_id) AND suspicion < 2
-                AND due <= now() AND size > claimed
-            ORDER BY due LIMIT allowed + 1
+            SELECT size, claimed FROM route r, runs_of(r.id, r.epoch)
+            WHERE r.id = route_id AND NOT is_suspect(suspicion) AND due <= now() AND size > claimed LIMIT allowed + 1
         ) due_runs;
     END IF;
     RETURN waiting > allowed;
