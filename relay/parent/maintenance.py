@@ -28,6 +28,7 @@ from relay.telemetry.backlog import BacklogCounter
 from relay.telemetry.counters import Counters
 from relay.telemetry.metrics import CONTENT_TYPE, Metrics
 from relay.telemetry.recorder import Recorder
+from relay.telemetry.troubles import Troubles
 
 log = logging.getLogger("relay")
 
@@ -68,7 +69,8 @@ class Maintenance(BackgroundService):
         counters, backlog = Counters(workers), BacklogCounter(database)
         health.add_check("ready", "database", readiness.is_connected)
         health.add_check("ready", "delivery", readiness.can_deliver)
-        metrics = Metrics(workers, counters, backlog, readiness.is_connected)
+        troubles = Troubles(database, problems)
+        metrics = Metrics(workers, counters, backlog, readiness.is_connected, troubles)
         health.add_page("/metrics", metrics.render, CONTENT_TYPE)
 
         vital: list[Duty] = [evictions, heartbeats, waker]
@@ -77,6 +79,7 @@ class Maintenance(BackgroundService):
             readiness,
             RouteReview(database, workers, heartbeats, evictions, self._stopping),
             backlog,
+            troubles,
             Recorder(database, workers, counters, backlog),
             *retention_duties(database, options),
             Tidying(database),
