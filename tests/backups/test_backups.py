@@ -6,10 +6,10 @@ from itertools import count
 import psycopg
 import pytest
 
-from relay.store.schema import latest_version
 from tests.backups.kept import APP, DUMPS, ODD_JSON, dump, load
 from tests.support.hosts import first_arrivals, project_on
 from tests.support.servers import own_server
+from tests.upgrades.released import COMMITS
 
 BUSY = """
 @app.handler("*", backoff=0.05, concurrency=16)
@@ -74,9 +74,9 @@ def test_a_dump_taken_under_load_delivers_all_that_it_owed_from_a_new_cluster(tm
     assert arrived == {str(key): list(range(key, placed + 20, 10)) for key in range(1, 10)}
 
 
-@pytest.mark.parametrize("version", range(1, latest_version() + 1))
+@pytest.mark.parametrize("version", COMMITS)
 def test_the_dump_kept_from_each_version_opens_whole(tmp_path, version):
-    """A new version needs its dump: python -m tests.backups"""
+    """A version needs its dump when it is released: python -m tests.backups"""
     with own_server() as server:
         load(server, gzip.decompress((DUMPS / f"{version:03}.sql.gz").read_bytes()))
         with project_on(server.url, tmp_path) as project:
