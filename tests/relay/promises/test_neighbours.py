@@ -62,3 +62,16 @@ def test_a_job_can_wait_poll_and_meet_its_soft_timeout_on_one_attempt(project, d
     project.drain()
     assert project.payloads(attempt=1) == ["polls"] * 4 + ["unwanted", "behind"]
     assert (project.count("dead_letter"), project.count("dropped WHERE how = 'cancelled'")) == (0, 1)
+
+
+def test_a_handler_that_blocks_the_loop_past_its_timeout_has_used_its_attempt(project, db):
+    project.app("""
+    @app.handler("*", timeout=0.1, max_attempts=1)
+    async def blocks(message):
+        note(message)
+        time.sleep(600)
+    """)
+    project.send(1)
+    project.start(wait=False)
+    project.wait_until(lambda: project.count("dead_letter"))
+    assert len(project.notes()) == 1
