@@ -112,8 +112,8 @@ class SerialWorker:
             batch = work.claimed.take_batch(call.batch or 1, several_of_a_key=call.keeps_order)
             work.finish_batch(batch, await caller.call(work.route, batch) if is_called else None)
             self._attempts += [Attempt(work.name, message, work.errors.get(message)) for message in batch]
-        if work.news:  # a rest would go by the real clock, and outlast the test
-            work.news = replace(work.news, slow_until=0.0)
+        if work.health.news:  # a rest would go by the real clock, and outlast the test
+            work.health.news = replace(work.health.news, slow_until=0.0)
             await tell_news(self._database, work)
 
     async def _leave(self) -> None:

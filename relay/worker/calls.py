@@ -18,6 +18,8 @@ class Call:
     batch: int | None = None
     keeps_order: bool = False
     on_threads: bool = False
+    sends: bool = False
+    """Whether it is a destination's, and not a handler's."""
 
 
 def call_for(route: Route, routing: Routing, scopes: Scopes) -> Call:
@@ -30,9 +32,8 @@ def _traced(call: Call, route: Route) -> Call:
 
     if not has_provider():
         return call
-    sends = isinstance(route.target, Destination)
-    spans = Spans(route.name, sends=sends)
-    if sends and call.batch:
+    spans = Spans(route.name, sends=call.sends)
+    if call.sends and call.batch:
         return replace(call, function=spans.around_each(call.function))
     return replace(call, function=spans.around(call.function, on_threads=call.on_threads))
 
@@ -44,5 +45,5 @@ def _bare_call(route: Route, routing: Routing, scopes: Scopes) -> Call:
         bound = handler.bind(scopes, routing.around)
         return Call(bound, target.batch, on_threads=not is_async(bound))
     if target.batch_size > 1:
-        return Call(target.send_batch, target.batch_size, target.keeps_order)
-    return Call(target.send)
+        return Call(target.send_batch, target.batch_size, target.keeps_order, sends=True)
+    return Call(target.send, sends=True)

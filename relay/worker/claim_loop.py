@@ -116,10 +116,13 @@ class ClaimLoop:
         await self._reporter.report(self.routes, at_once=self._retiring.is_set())
         await self._settle()
         await self._context.problems.write(self.claims.database)
-        if self._retiring.is_set():
+        if self._context.stopping.is_set():
             return False
+        # A retiring worker joins too, which frees the runs of a claim whose reply was lost.
         if not self.claims.joined or monotonic() >= self._context.lease():
             await self._join()
+        if self._retiring.is_set():
+            return False
         return await (self._claim_suspects() if self._context.worker.spare else self._claim())
 
     async def _join(self) -> None:
@@ -144,7 +147,7 @@ class ClaimLoop:
         for runners in busy:
             runners.measure()
             with runners.work.lock:
-                runners.work.notice_successes()
+                runners.work.health.notice_successes()
                 if progress:
                     self._recorded_at = now
                     runners.work.claimed.hand_back(now - max(STALE_AFTER, 3 * self._horizon))
@@ -161,7 +164,9 @@ class ClaimLoop:
         )
 
     async def _claim(self) -> bool:
-        for work in [runners.work for runners in self.routes if runners.work.breaker.cause == "failing"]:
+        for work in [
+            runners.work for runners in self.routes if runners.work.health.breaker.cause == "failing"
+        ]:
             await self._probe(work)
         now, works = monotonic(), [runners.work for runners in self.routes]
         if sum([work.bytes_held for work in works]) >= planning.MOST_BYTES_HELD:
@@ -178,8 +183,8 @@ class ClaimLoop:
 
     async def _probe(self, work: RouteWork) -> None:
         """If the chosen run cannot be claimed, an ordinary claim makes the probe."""
-        if work.may_have_work and planning.wanted(work.state(monotonic()), 0) and work.breaker.cause:
-            route, wants_retry = work.claimed.route, work.breaker.probes % 2 == 1
+        if work.may_have_work and planning.wanted(work.state(monotonic()), 0) and work.health.breaker.cause:
+            route, wants_retry = work.claimed.route, work.health.breaker.probes % 2 == 1
             [lane] = await self.claims.database.one("probe_lane", route, wants_retry)
             if lane is not None:
                 await self._exchange(Plan([Ask(route, 1, 1, lane)]))

@@ -3,7 +3,7 @@
 import logging
 import time
 
-from relay.failures import Verdict, is_deliberate
+from relay.failures import Verdict, describe, is_deliberate
 from relay.message import Message
 
 log = logging.getLogger("relay")
@@ -31,7 +31,7 @@ class FailureLog:
             "Attempt %d failed, %s: %s",
             message.attempt,
             "and it is now a dead letter" if verdict.dead else f"and is tried again in {verdict.delay:.3g} s",
-            verdict.error,
+            verdict.error or describe(error),
             exc_info=None if is_deliberate(error) or error.__traceback__ is None else error,
             extra={"event": "message.dead" if verdict.dead else "message.failed", **fields, **skipped},
         )

@@ -19,14 +19,14 @@ class Reporter:
 
     def has_news(self, routes: Sequence[Runners]) -> bool:
         """While this holds, the claim loop keeps calling `report`, and a drain waits."""
-        return any(runners.work.news for runners in routes)
+        return any(runners.work.health.news for runners in routes)
 
     async def report(self, routes: Sequence[Runners], *, at_once: bool) -> None:
         """Called at each turn of the claim loop, so it must cost next to nothing until it is time."""
         is_time = monotonic() >= self._next_at
         for runners in routes:
             runners.write_counters()
-            news = runners.work.news
+            news = runners.work.health.news
             if news and (is_time or ((at_once or news.stops_claims) and not self._was_refused)):
                 self._next_at = monotonic() + EVERY
                 try:
@@ -38,10 +38,17 @@ class Reporter:
 
 
 async def tell_news(database: Database, work: RouteWork) -> None:
-    if news := work.news:
-        rest = news.slow_until - monotonic()
-        arguments = news.error, news.unreachable, news.pause, rest if rest > 0 else None
+    if news := work.health.news:
+        now = monotonic()
+        rest = news.slow_until - now if news.slow_until > now else None
+        arguments = (
+            news.error,
+            news.unreachable,
+            news.pause,
+            rest,
+            news.silent_since and now - news.silent_since,
+        )
         await database.briefly("route_news", work.claimed.route, *arguments)
         with work.lock:
-            if work.news is news:
-                work.news = None
+            if work.health.news is news:
+                work.health.news = None

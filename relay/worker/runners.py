@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Mapping, Sequence
 from types import FrameType, TracebackType
@@ -187,6 +188,9 @@ class Runners:
         late = [
             (runner, deadline) for runner in self.active if 0 < (deadline := deadlines[runner.slot]) < now
         ]
+        if self._call.sends and self.work.health.fails_as_a_whole:  # a handler may well take all its time
+            soonest = min(filter(None, [deadlines[runner.slot] for runner in self.active]), default=math.inf)
+            self.work.health.notice_silence(soonest - self.work.options.timeout, now)
         for runner, deadline in late:
             runner.overdue = runner.overdue + watched if deadline == runner.missed else 0.0
             runner.missed = deadline

@@ -2,12 +2,10 @@
 
 import time
 
-from relay.errors import Cancelled, Interrupted, Pause, Reject, Retry, SlowDown, Snooze, Unreachable, seconds
+from relay.errors import Cancelled, Pause, Reject, Retry, SlowDown, Snooze, Unreachable, seconds
 from relay.failures import Verdict, backoff, describe
 from relay.message import Message
 from relay.options import RouteOptions
-
-__all__ = ["Interrupted", "Verdict", "backoff", "describe", "is_last", "judge"]
 
 GRACE = 2.0
 """How long past its timeout an attempt may take to end, before its worker counts as stuck."""

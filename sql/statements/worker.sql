@@ -1,6 +1,10 @@
 -- What a worker tells and asks of a route as a whole.
 
 -- name: route_news
+WITH silent AS (
+    INSERT INTO {schema}.route_failing SELECT $1::integer, now() - make_interval(secs => $6) WHERE $6::float8 IS NOT NULL
+    ON CONFLICT DO NOTHING
+)
 UPDATE {schema}.route SET
     last_error = coalesce($2, last_error),
     last_error_at = CASE WHEN $2 IS NULL THEN last_error_at ELSE now() END,

@@ -19,7 +19,9 @@ from relay.worker.tasks import TaskRunners
 class Bench:
     """A route's real runners, with runs handed to them by the test in place of the database."""
 
-    def __init__(self, function, kind=TaskRunners, *extra, batch=None, keeps_order=False, **options):
+    def __init__(
+        self, function, kind=TaskRunners, *extra, batch=None, keeps_order=False, sends=False, **options
+    ):
         options, self.retired, self._seq = RouteOptions(**options), [], 0
         slots = options.concurrency
         self.marks = Slots(*(memoryview(bytearray(8 * slots)).cast(code) for code in "dq"))
@@ -30,7 +32,7 @@ class Bench:
         context = WorkerContext(worker, Stopping(), lambda: None, Sheet(self.counters))
         self.work = RouteWork("r", options, slots, Window(slots, slots, 0), context.stopping)
         self.claimed = self.work.claimed
-        self.runners = kind(self.work, Call(function, batch, keeps_order), context, *extra)
+        self.runners = kind(self.work, Call(function, batch, keeps_order, sends=sends), context, *extra)
         self.runners.serve(1)
 
     def give(self, *payloads, key=None, priority=0, expired=(), **fields):

@@ -1,5 +1,6 @@
 """When a route backs off as a whole."""
 
+import asyncio
 import time
 
 import pytest
@@ -8,7 +9,10 @@ from hypothesis import strategies as st
 
 from relay import Reject, Retry
 from relay.errors import SlowDown
+from relay.store.database import Database
 from relay.worker.breaker import KEYS_IN_A_ROW, LONGEST_DELAY, REMEMBERS_FOR, Breaker
+from relay.worker.reporter import tell_news
+from tests.support.stage import Stage
 
 
 def failures_to_trip(breaker, now):
@@ -62,3 +66,36 @@ async def test_only_failures_that_may_be_the_destinations_stop_the_rest(bench, e
     route.give(*range(100))
     assert len(await route.outcomes()) == tried
     assert (route.work.state(time.monotonic()).allowed is None) == (tried == 100)
+
+
+async def test_old_bad_messages_do_not_back_a_route_off(bench):
+    async def handler(message):
+        message.attempt = 9
+        raise OSError
+
+    route = bench(handler)
+    route.give(*range(100))
+    assert len(await route.outcomes()) == 100
+
+
+async def test_a_destination_that_hangs_is_failing_before_its_timeout(bench, db, database_url):
+    answers = asyncio.Event()
+    route = bench(lambda _: answers.wait(), sends=True, timeout=600)
+    route.give(1)
+    await route.until(lambda: route.claimed.flying)
+    slot = next(iter(route.runners.active)).slot
+    route.marks.deadlines[slot] = time.monotonic() + 299  # as if it had been waiting for over half its time
+    route.work.health._answered_at = -1e6  # the monotonic clock of a machine that just started is small
+    await route.until(lambda: route.work.health.news)
+    answers.set()
+
+    Stage(db, database_url).route("r")
+    await (database := Database(database_url, "relay", 30)).connect()
+    try:
+        await tell_news(database, route.work)
+    finally:
+        database.close()
+    told = "SELECT last_error, since < now() - interval '300 s' FROM relay.route, relay.route_failing"
+    [(error, since_it_began)] = db.execute(told)
+    assert error.startswith("no answer for 3")
+    assert since_it_began
