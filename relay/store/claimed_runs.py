@@ -190,6 +190,8 @@ class ClaimedRuns:
         for run in [run for run in self.runs if run.done]:
             if run.lane < 0:
                 self._report(settlement, run, len(run.todo) + run.flying)
+            elif run.width and run.todo and run.done == run.flying:
+                continue  # nothing has finished, and splitting would hand back the rest
             elif not (run.done == 1 and run.through == run.lane and run.flying):  # else it is alone already
                 self._split(settlement, run, running.get(run, []))
 

@@ -23,7 +23,7 @@ class Call:
 
 
 def call_for(route: Route, routing: Routing, scopes: Scopes) -> Call:
-    call = _bare_call(route, routing, scopes)
+    call = _bare_call(route, scopes)
     return _traced(call, route) if "opentelemetry.trace" in sys.modules else call
 
 
@@ -38,11 +38,11 @@ def _traced(call: Call, route: Route) -> Call:
     return replace(call, function=spans.around(call.function, on_threads=call.on_threads))
 
 
-def _bare_call(route: Route, routing: Routing, scopes: Scopes) -> Call:
+def _bare_call(route: Route, scopes: Scopes) -> Call:
     target = route.target
     if not isinstance(target, Destination):
         handler = replace(target, function=with_soft_timeout(target.function, route.options))
-        bound = handler.bind(scopes, routing.around)
+        bound = handler.bind(scopes)
         return Call(bound, target.batch, on_threads=not is_async(bound))
     if target.batch_size > 1:
         return Call(target.send_batch, target.batch_size, target.keeps_order, sends=True)

@@ -41,7 +41,8 @@ class Window:
             self.size = self._narrowest
         elif flying >= self.size and now >= self._claimed_at + self._delay:
             self.size = min(self.size * (2 if self._delay else 4), self._widest)
-        return max(self.size - flying, 0)
+        # A wide window fills step by step, or one claim would take more than can start before it goes stale.
+        return max(min(self.size - flying, max(flying, self._narrowest, 256)), 0)
 
     def claimed(self, now: float) -> None:
         self._claimed_at = now

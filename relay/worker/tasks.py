@@ -19,6 +19,8 @@ from relay.worker.runners import Runner, Runners
 SLICE = 0.002
 """How long handlers that never wait may keep the loop."""
 LONG_BLOCK = 0.02
+MOST_WAITING = 128
+"""Runners that may wait for the next slice. Any more leave, since waking them all would be for nothing."""
 
 
 class TaskRunners(Runners):
@@ -28,11 +30,12 @@ class TaskRunners(Runners):
         self._slice_end = 0.0
         """0.0 until a message starts in this turn of the loop."""
         self._gate: asyncio.Event | None = None
+        self._waiting = 0
 
     def staff(self) -> None:
         if self._gate is None and self._may_start():
-            joining = min(len(self.active) or 1, len(self._free_slots), len(self.work.claimed.ready) * 8)
-            for _ in range(joining):
+            room = min(len(self._free_slots), len(self.work.claimed.ready) * 8, MOST_WAITING)
+            for _ in range(min(len(self.active) or 1, room)):
                 runner = self._enlist()
                 runner.task = self._loop.create_task(self._run(runner), context=self._variables.copy())
 
@@ -126,9 +129,10 @@ class TaskRunners(Runners):
         self.staff()
 
     async def _yield_loop(self, now: float) -> bool:
-        """Lets the claim loop have a turn. False once the lease has lapsed."""
-        if now >= self._context.lease():
+        """Lets the claim loop have a turn. False if the runner is to leave instead."""
+        if self._waiting >= MOST_WAITING or now >= self._context.lease():
             return False
+        self._waiting += 1
         if self._gate is None:
             self._gate = asyncio.Event()
             blocked = now - self._slice_end
@@ -140,7 +144,7 @@ class TaskRunners(Runners):
     def _open_gate(self) -> None:
         assert self._gate is not None
         self._gate.set()
-        self._gate = None
+        self._gate, self._waiting = None, 0
         # Handlers that compute and then wait need company too, but not the ones that only compute.
         if len(self.work.claimed.flying) >= len(self.active) - 1 > 0:
             self.staff()

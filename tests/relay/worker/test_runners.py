@@ -206,6 +206,9 @@ async def test_a_limited_run_has_no_more_in_flight_than_its_width(bench):
     route.give(*[1] * 10, width=2)
     await route.until(lambda: len(seen) == 32)
     route.claimed.report(settlement := Settlement(3), progress=True)
+    assert not settlement.runs
+    route.claimed.hand_back()
+    route.claimed.report(settlement, progress=True)
     kept = [run[-1] for run in settlement.runs]
     assert (kept, [outcome.running for outcome in settlement.outcomes]) == ([0], [True, True])
     go.set()
