@@ -6,7 +6,7 @@ tests:
     input_series:
       - {series: 'relay_database_up{job="r",instance="a"}', values: 1x70}
       - {series: 'relay_outbox_oldest_seconds{job="r",instance="a"}', values: 1x70}
-      - {series: 'relay_oldest_seconds{job="r",instance="a",route="b"}', values: 20x70}
+      - {series: 'relay_waiting_seconds{job="r",instance="a",route="b"}', values: 20x70}
       - {series: 'relay_pending{job="r",instance="a",route="b"}', values: 9x70}
       - {series: 'relay_paused{job="r",instance="a",route="b"}', values: 0x70}
       - {series: 'relay_unreachable{job="r",instance="a",route="b"}', values: 0x70}
@@ -20,7 +20,7 @@ tests:
       - {series: 'relay_source_lag_seconds{job="r",instance="a",source="s"}', values: 2x70}
       # A customer's endpoint is down.
       - {series: 'relay_to_customers{job="r",instance="a",route="c"}', values: 1x70}
-      - {series: 'relay_oldest_seconds{job="r",instance="a",route="c"}', values: 0+60x70}
+      - {series: 'relay_waiting_seconds{job="r",instance="a",route="c"}', values: 0+60x70}
       - {series: 'relay_dead_letters{job="r",instance="a",route="c"}', values: 3x70}
       - {series: 'relay_delivered_total{job="r",instance="a",route="c"}', values: 0+60x70}
       - {series: 'relay_failed_attempts_total{job="r",instance="a",route="c"}', values: 0+60x70}
@@ -32,8 +32,8 @@ tests:
     input_series:
       - {series: 'relay_database_up{job="r",instance="a"}', values: 0x70}
       - {series: 'relay_outbox_oldest_seconds{job="r",instance="a"}', values: 0+60x70}
-      - {series: 'relay_oldest_seconds{job="r",instance="a",route="b"}', values: 0+60x70}
-      - {series: 'relay_oldest_seconds{job="r",instance="a",route="p"}', values: 0+60x70}
+      - {series: 'relay_waiting_seconds{job="r",instance="a",route="b"}', values: 0+60x70}
+      - {series: 'relay_waiting_seconds{job="r",instance="a",route="p"}', values: 0+60x70}
       - {series: 'relay_pending{job="r",instance="a",route="p"}', values: 9x70}
       - {series: 'relay_paused{job="r",instance="a",route="p"}', values: 1x70}
       - {series: 'relay_unreachable{job="r",instance="a",route="b"}', values: 1x70}

@@ -47,11 +47,11 @@ groups:
           summary: Messages are not leaving the outbox. Run relay doctor.
 
       - alert: RelayRouteBehind
-        expr: max by (job, route) (relay_oldest_seconds unless relay_paused == 1 unless relay_to_customers == 1) > 300
+        expr: max by (job, route) (relay_waiting_seconds unless relay_paused == 1 unless relay_to_customers == 1) > 300
         for: 5m
         labels: {severity: page}
         annotations:
-          summary: "{{ $labels.route }} has owed a message for over 5 minutes. Run relay status."
+          summary: "{{ $labels.route }} has kept a message waiting for over 5 minutes. Run relay status."
 
       - alert: RelayDestinationUnreachable
         expr: max by (job, route) (relay_unreachable) == 1

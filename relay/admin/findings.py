@@ -101,7 +101,7 @@ def _in_route(
     if route["oldest_seconds"]:
         waiting += f", the oldest for {age(route['oldest_seconds'])}"
     error = f" Last error: {route['last_error']}" if route["last_error"] else ""
-    is_late = route["oldest_seconds"] > max_age
+    is_late = route["waiting_seconds"] > max_age
     level_by_age: Level = "problem" if is_late else "note"
     retry_now = f"Mend the cause, then: relay routes retry-now {name}"
     if route["paused"]:

@@ -22,6 +22,8 @@ class Owed:
     retrying: int = 0
     held_keys: int = 0
     oldest_seconds: float = 0.0
+    waiting_seconds: float = 0.0
+    """As `oldest_seconds`, but a long job on its first attempt is not waiting."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,10 +84,11 @@ class BacklogCounter:
     async def _count_runs(self, first_page: int | None) -> None:
         rows = await self._database.all("count_runs", first_page, PAGES_A_STEP)
         self._page += PAGES_A_STEP
-        for route, pending, due, retrying, held_keys, oldest_seconds in rows:
+        for route, pending, due, retrying, held_keys, oldest_seconds, waiting_seconds in rows:
             owed = self._owed[route]
             owed.pending += pending
             owed.due += due
             owed.retrying += retrying
             owed.held_keys += held_keys
             owed.oldest_seconds = max(owed.oldest_seconds, oldest_seconds)
+            owed.waiting_seconds = max(owed.waiting_seconds, waiting_seconds)

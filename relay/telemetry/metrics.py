@@ -28,6 +28,10 @@ _ROUTE_GAUGES: dict[str, tuple[str, Callable[[RouteState], float]]] = {
     "retrying": ("Pending messages that have failed an attempt.", lambda route: route.owed.retrying),
     "held_keys": ("Keys that a dead letter holds.", lambda route: route.owed.held_keys),
     "oldest_seconds": ("Age of the oldest pending message.", lambda route: route.owed.oldest_seconds),
+    "waiting_seconds": (
+        "The same, but for running first attempts.",
+        lambda route: route.owed.waiting_seconds,
+    ),
     "dead_letters": ("Dead letters, counted up to 10,000.", lambda route: route.dead_letters),
     "paused": ("1 while the route is paused.", lambda route: route.paused),
     "unreachable": ("1 while the destination cannot be reached.", lambda route: route.unreachable),
@@ -49,7 +53,7 @@ class Metrics:
         counters: Counters,
         backlog: BacklogCounter,
         is_connected: Callable[[], Awaitable[bool]],
-        troubles: Troubles | None = None,
+        troubles: Troubles,
     ) -> None:
         self._workers = workers
         self._counters = counters
@@ -64,8 +68,7 @@ class Metrics:
             _family("workers", "This host's workers.", "state", dict.fromkeys(_WORKER_STATES, 0) | states),
             _family("worker_exits_total", "This host's ended workers.", "cause", self._counters.exits),
         ]
-        if self._troubles:
-            families += _of_troubles(self._troubles)
+        families += _of_troubles(self._troubles)
         if count := self._backlog.latest:
             families += [*self._of_this_host(count), *_of_the_database(count)]
         return "".join(families)

@@ -38,8 +38,13 @@ class Recorder:
 
     async def step(self) -> None:
         self.due = time.monotonic() + EVERY
-        await self._record_traffic()
-        await self._record_activity()
+        try:
+            await self._record_traffic()
+        finally:  # a lock on one table must not leave the others out of date
+            await self._record_activity()
+            await self._record_exits()
+
+    async def _record_exits(self) -> None:
         while self._exits:
             await self._database.one("record_exit", self._host, EXITS_KEPT, *self._exits[0])
             self._exits.popleft()

@@ -17,13 +17,16 @@ WITH by_tenant AS (
         count(*) FILTER (WHERE due = {schema}.held()) AS held_keys, sum(size - 1) FILTER (WHERE due = {schema}.held()) AS held,
         count(*) FILTER (WHERE attempts > 0 AND due < {schema}.held() AND worker IS NULL) AS retrying,
         sum(size - claimed) FILTER (WHERE due <= (SELECT statement_timestamp())) AS due,
-        min(first_seq) FILTER (WHERE due < {schema}.held() AND (lane # route = ANY($1::bigint[])) IS FALSE) AS oldest_seq
+        min(first_seq) FILTER (WHERE due < {schema}.held() AND (lane # route = ANY($1::bigint[])) IS FALSE) AS oldest_seq,
+        min(first_seq) FILTER (
+            WHERE due < {schema}.held() AND (size > claimed OR attempts > 0) AND (lane # route = ANY($1::bigint[])) IS FALSE
+        ) AS waiting_seq
     FROM {schema}.run GROUP BY route, tenant
 ), owed AS (
     SELECT route, sum(size) AS size, sum(claimed)::bigint AS claimed, sum(held_keys)::bigint AS held_keys,
         sum(CASE WHEN is_parked THEN size - claimed - held_keys ELSE held END) AS held,
         (sum(retrying) FILTER (WHERE NOT is_parked))::bigint AS retrying, sum(due) FILTER (WHERE NOT is_parked) AS due,
-        min(oldest_seq) FILTER (WHERE NOT is_parked) AS oldest_seq
+        min(oldest_seq) FILTER (WHERE NOT is_parked) AS oldest_seq, min(waiting_seq) FILTER (WHERE NOT is_parked) AS waiting_seq
     FROM by_tenant, LATERAL (SELECT (route, tenant) IN (SELECT * FROM {schema}.parked_tenant) AS is_parked) hold
     GROUP BY route
 ), lately AS (
@@ -33,7 +36,7 @@ WITH by_tenant AS (
 )
 SELECT r.name, greatest(size - claimed - held_keys, 0)::bigint AS pending, coalesce(claimed, 0) AS in_flight,
     (SELECT count(*) FROM {schema}.dead_letter WHERE route = r.id) AS dead,
-    {schema}.seconds_waited(oldest_seq) AS oldest_seconds,
+    {schema}.seconds_waited(oldest_seq) AS oldest_seconds, {schema}.seconds_waited(waiting_seq) AS waiting_seconds,
     paused, coalesce(due, 0)::bigint AS due, coalesce(retrying, 0) AS retrying,
     coalesce(held, 0)::bigint AS held, coalesce(held_keys, 0) AS held_keys,
     EXISTS (SELECT FROM {schema}.heartbeat h WHERE h.routes ? r.name AND expires_at > now()) AS served,
@@ -109,17 +112,19 @@ FROM {schema}.schedule, LATERAL (
 ) hosts ORDER BY name;
 
 -- name: status_tenants
--- The largest backlogs first. On a route to customers, each endpoint is a tenant.
-SELECT tenant, r.name AS route, CASE WHEN {schema}.is_delivery_route(r.name) THEN tenant END AS endpoint,
-    pending, in_flight, {schema}.seconds_waited(oldest_seq) AS oldest_seconds
-FROM (
-    SELECT route, tenant, sum(size - claimed - (due = {schema}.held())::integer)::bigint AS pending, sum(claimed) AS in_flight,
-        min(first_seq) FILTER (WHERE due < {schema}.held()) AS oldest_seq
-    FROM {schema}.run
-    WHERE tenant <> '' AND ($1::integer IS NULL OR route = $1)
-    GROUP BY route, tenant HAVING $2::text IS NULL OR strpos(lower(tenant), lower($2 COLLATE "C")) > 0
-    ORDER BY pending DESC, route, tenant OFFSET $3 LIMIT $4
-) largest JOIN {schema}.route r ON r.id = largest.route ORDER BY pending DESC, r.id, tenant;
+-- The largest backlogs first. On a route to customers, each endpoint has a backlog of its own.
+SELECT tenant, route, endpoint, pending, in_flight, {schema}.seconds_waited(oldest_seq) AS oldest_seconds FROM (
+    SELECT CASE WHEN e.id IS NULL THEN owed.tenant ELSE e.tenant END AS tenant, r.name AS route, e.id AS endpoint,
+        pending, in_flight, oldest_seq
+    FROM (
+        SELECT route, tenant, sum(size - claimed - (due = {schema}.held())::integer)::bigint AS pending,
+            sum(claimed) AS in_flight, min(first_seq) FILTER (WHERE due < {schema}.held()) AS oldest_seq
+        FROM {schema}.run WHERE tenant <> '' AND ($1::integer IS NULL OR route = $1) GROUP BY route, tenant
+    ) owed JOIN {schema}.route r ON r.id = owed.route
+        LEFT JOIN {schema}.endpoint e ON e.id::text = owed.tenant AND {schema}.delivery_route(e.route) = r.id
+    WHERE $2::text IS NULL OR strpos(lower(concat_ws(' ', owed.tenant, e.tenant) COLLATE "default"), lower($2)) > 0
+    ORDER BY pending DESC, r.id, owed.tenant OFFSET $3 LIMIT $4
+) largest;
 
 -- name: status_traffic
 -- $2 points of $1 seconds each, and the one under way if it has 10 seconds. $3 is a route, or NULL for all.

@@ -1,7 +1,7 @@
 // The pages that find messages and tell their stories.
 
 import { TIMES, endpointLink, resolvingOne } from "./dead.js";
-import { badge, card, clipped, counted, duration, filters, h, link, messageLink, pager, table, time } from "./parts.js";
+import { badge, card, clipped, counted, duration, filters, h, link, messageLink, pager, table, time, withTimes } from "./parts.js";
 import { get } from "./server.js";
 import { cancel, progress } from "./work.js";
 
@@ -25,7 +25,7 @@ function deliveries(found) {
     Route: ({ route, endpoint }) => [clipped(route) ?? "None", endpointLink(endpoint)],
     State: ({ state, how }) => badge(how ?? state),
     Story: ({ detail, behind, repeated, job }) => [
-      h("span.prose", {}, detail, " ", (behind ?? repeated) && messageLink(behind ?? repeated)),
+      h("span.prose", {}, withTimes(detail), " ", (behind ?? repeated) && messageLink(behind ?? repeated)),
       job?.progress != null && h("div", {}, progress(job.progress)),
     ],
     "": ({ state, route, seq }) => state === "dead" && resolvingOne({ ...found, route, seq }),

@@ -1,7 +1,7 @@
 // The first page: what is wrong, and the figures of the whole relay or of one route.
 
 import { chart, roundUp } from "./chart.js";
-import { age, badge, card, clipped, counted, h, link, number, table } from "./parts.js";
+import { age, badge, card, clipped, counted, h, link, number, table, withTimes } from "./parts.js";
 import { NO_ROUTES, SOURCE_COLUMNS, named, resume, retryNow, stateSince, waited } from "./routes.js";
 import { get } from "./server.js";
 
@@ -46,10 +46,11 @@ function findings(found, status) {
       "li",
       { "data-row": "", "data-key": `${finding.check} ${finding.route}`, tabindex: -1 },
       badge(finding.level),
-      h("div", {}, finding.cause, h("small", {}, finding.fix)),
+      h("div", {}, withTimes(finding.cause), h("small", {}, finding.fix)),
       h("div.actions", {}, remedy(finding, status)),
     );
-  return found.length > 0 && h("ul.card.findings", { "aria-label": "Findings" }, found.map(item));
+  const byLevel = ["problem", "note"].flatMap((level) => found.filter((finding) => finding.level === level));
+  return found.length > 0 && h("ul.card.findings", { "aria-label": "Findings" }, byLevel.map(item));
 }
 
 const backlog = (seconds) => ({

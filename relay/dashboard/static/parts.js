@@ -48,6 +48,9 @@ export const duration = (seconds) => (seconds < 1 ? `${number(1000 * seconds)} m
 export const utc = (moment) => `${new Date(moment).toISOString().slice(0, 19).replace("T", " ")} UTC`;
 export const time = (moment) => (moment ? h("time", { datetime: moment }, utc(moment)) : null);
 
+// The server's sentences have times as the commands print them.
+export const withTimes = (text) => text.split(/(\d{4}-[01]\d-[0-3]\dT[\d:]{8}Z)/).map((part, nth) => (nth % 2 && Date.parse(part) ? time(part) : part));
+
 const TONES = {
   good: ["ok", "running", "delivered", "active", "succeeded"],
   bad: ["down", "no_host", "stale", "stuck", "crashed", "dead", "held", "problem", "disabled", "failing", "overdue"],

@@ -1,5 +1,6 @@
 // The pages about where messages come from and go: routes, sources and tenants.
 
+import { endpointLink } from "./dead.js";
 import { action, age, badge, card, clipped, counted, excerpt, filters, h, link, number, pager, table, time } from "./parts.js";
 import { get } from "./server.js";
 
@@ -67,7 +68,7 @@ export const tenants = {
   async content(values) {
     const { rows, next } = await get("tenants", values);
     const columns = {
-      Tenant: ({ tenant, endpoint }) => (endpoint ? link("endpoint", { id: endpoint }, clipped(tenant)) : (clipped(tenant) ?? "No tenant")),
+      Tenant: ({ tenant, endpoint }) => [clipped(tenant) ?? "None", endpointLink(endpoint)],
       Route: ({ route }) => link("", { route }, clipped(route)),
       "#Pending": (row) => row.pending,
       "#In flight": (row) => row.in_flight,
@@ -75,7 +76,7 @@ export const tenants = {
     };
     return card(
       null,
-      table(columns, rows, "No tenant has a backlog.", (row) => `${row.route} ${row.tenant}`),
+      table(columns, rows, "No tenant has a backlog.", (row) => `${row.route} ${row.endpoint ?? row.tenant}`),
       pager("tenants", values, "offset", next, "Smaller backlogs"),
     );
   },

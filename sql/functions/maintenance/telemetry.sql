@@ -3,20 +3,23 @@
 -- What each route owes in some pages of the runs, as the view `backlog` has it for all of them.
 -- With no `first_page` it counts them all by their index, which passes over the pages of dead ones.
 CREATE OR REPLACE FUNCTION {schema}.count_runs(first_page bigint, pages integer)
-RETURNS TABLE (route_id integer, pending bigint, due_now bigint, retrying bigint, held_keys bigint, oldest_seconds float8)
-LANGUAGE plpgsql {pinned} AS $$
+RETURNS TABLE (
+    route_id integer, pending bigint, due_now bigint, retrying bigint, held_keys bigint, oldest_seconds float8,
+    waiting_seconds float8
+) LANGUAGE plpgsql {pinned} AS $$
 DECLARE
     start tid := format('(%s,0)', coalesce(first_page, 0));
     stop tid := format('(%s,0)', coalesce(first_page + pages, 0));
 BEGIN
     RETURN QUERY
-    SELECT route, messages - held, coalesce(come_due, 0), failing, held, seconds_waited(oldest)
+    SELECT route, messages - held, coalesce(come_due, 0), failing, held, seconds_waited(oldest), seconds_waited(waiting)
     FROM (
         SELECT route, sum(size)::bigint AS messages,
             (sum(size) FILTER (WHERE due <= now() AND NOT is_parked))::bigint AS come_due,
             count(*) FILTER (WHERE attempts > 0 AND due < held()) AS failing,
             count(*) FILTER (WHERE due = held()) AS held,
-            min(first_seq) FILTER (WHERE due < held() AND NOT is_parked) AS oldest
+            min(first_seq) FILTER (WHERE due < held() AND NOT is_parked) AS oldest,
+            min(first_seq) FILTER (WHERE due < held() AND NOT is_parked AND (size > claimed OR attempts > 0)) AS waiting
         FROM (
             SELECT * FROM run WHERE ctid >= start AND ctid < stop
             UNION ALL

@@ -37,6 +37,11 @@ def test_a_reported_problem_is_shown_and_more_workers_are_not_advised(stage, beh
     assert "workers" not in cli("doctor", "--text", exit_code=1).stdout
 
 
+def test_a_long_job_does_not_make_its_route_behind(stage, behind, cli):
+    stage.claim("mail")
+    assert list(problems(cli)) == ["outbox_behind"]
+
+
 @pytest.mark.parametrize(("table", "mode"), [("traffic", "SHARE"), ("run", "ACCESS EXCLUSIVE")])
 def test_a_locked_table_is_named_with_the_session_that_holds_it(stage, behind, cli, monkeypatch, table, mode):
     monkeypatch.setattr("relay.admin.storage.LOCK_NOTED", 0)
@@ -116,12 +121,19 @@ def test_what_waits_behind_a_lone_message_is_not_due_on_a_paused_route(stage, ad
 
 
 def test_a_customer_s_trouble_is_a_note(stage, cli):
-    to_customers(stage, "acme")
-    stage.bury("hooks-delivery")
+    endpoint = to_customers(stage, "acme")
+    stage.db.execute("UPDATE relay.message SET taken_at = now() - interval '1 day'")
+    stage.db.execute(
+        "INSERT INTO relay.dead_letter (route, seq, attempts, error, created_at, id, topic, payload)"
+        " SELECT route, 0, 1, 'HTTP 422', now(), gen_random_uuid(), 't', '1' FROM relay.run"
+    )
     stage.db.execute(
         "INSERT INTO relay.route_failing SELECT id, '2020-01-01Z' FROM relay.route WHERE name ~ 'delivery'"
     )
     assert cli("status", "--check").json()["problems"] == []
+    assert [(each["tenant"], str(each["endpoint"])) for each in stage.admin.tenants(part="acm")] == [
+        ("acme", endpoint)
+    ]
     assert "relay endpoints list" in [each.fix.partition(": ")[2] for each in stage.admin.doctor()]
 
 
