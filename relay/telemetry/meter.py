@@ -4,7 +4,7 @@ The parent can read them while the worker is blocked, or after it has died.
 """
 
 import time
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 
 BOUNDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 30, 60, 300, 1800)
 """The histograms' upper bounds, in seconds."""
@@ -32,18 +32,24 @@ class Meter:
         row = self._row
         row[ROUTE], row[DELIVERED], row[FAILED], row[DEAD] = route, delivered, failed, dead
         if self.durations:
-            self._add(HANDLING, _drain(self.durations))
+            seconds = _drain(self.durations)
+            if max(seconds) > BOUNDS[0]:  # only quick handlers would feel the cost of sorting
+                seconds.sort()
+            self._add(
+                HANDLING, [bisect_right(seconds, bound) for bound in BOUNDS], len(seconds), sum(seconds)
+            )
         if self.enqueued:
-            now = time.time()
-            self._add(DELIVERY, [now - moment for moment in _drain(self.enqueued)])
+            moments, now = _drain(self.enqueued), time.time()
+            moments.sort()
+            count = len(moments)
+            within = [count - bisect_left(moments, now - bound) for bound in BOUNDS]
+            # The database's clock may be ahead of ours.
+            self._add(DELIVERY, within, count, max(count * now - sum(moments), 0))
 
-    def _add(self, start: int, seconds: list[float]) -> None:
+    def _add(self, start: int, within: list[int], count: int, seconds: float) -> None:
         row = self._row
-        seconds.sort()
-        for column, bound in enumerate(BOUNDS, start):
-            row[column] += bisect_right(seconds, bound)
-        row[start + len(BOUNDS)] += len(seconds)
-        row[start + len(BOUNDS) + 1] += max(sum(seconds), 0)  # the database's clock may be ahead of ours
+        for column, more in enumerate([*within, count, seconds], start):
+            row[column] += more
 
 
 class Sheet:

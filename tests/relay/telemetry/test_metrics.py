@@ -149,6 +149,9 @@ def test_a_histogram_counts_each_value_up_to_its_bound():
         meter.durations += seconds
         meter.write(1, 0, 0, 0)
     assert memory[HANDLING:DELIVERY].tolist() == [1, *[2] * (len(BOUNDS) - 1), 3, pytest.approx(4000.003)]
+    meter.enqueued += [time.time() - 7200, time.time() - 600]
+    meter.write(1, 0, 0, 0)
+    assert memory[DELIVERY:].tolist() == [*[0] * (len(BOUNDS) - 1), 1, 2, pytest.approx(7800, abs=100)]
 
 
 def test_a_scrape_answers_while_the_database_does_not(project):
