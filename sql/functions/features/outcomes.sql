@@ -30,9 +30,11 @@ BEGIN
             SELECT seq FROM (SELECT seq, id, is_copy FROM message ORDER BY seq DESC LIMIT 2000) newest
             WHERE id = wanted AND NOT is_copy);
     END IF;
-    -- In the last two cases a copy has taken over.
-    IF seqs = '{}' OR EXISTS (SELECT FROM message WHERE seq = ANY(seqs) AND 0 = ANY(routes))
-        OR EXISTS (SELECT FROM dropped WHERE id = wanted AND how = 'retried')
+    -- A dead letter is retried as a copy, and a route that was catching up got one.
+    IF seqs = '{}' OR EXISTS (SELECT FROM dropped WHERE id = wanted AND how = 'retried') OR EXISTS (
+        SELECT FROM message m WHERE seq = ANY(seqs) AND NOT is_copy AND (no_route() = ANY(routes) OR EXISTS (
+            SELECT FROM route r WHERE definition ? 'track' AND takes(m.topic, likes, regexes)
+                AND NOT m.routes && ARRAY[r.id, in_key_order(r.id), withdrawn_from(r.id)])))
     THEN
         RETURN seqs || own_seqs(wanted);
     END IF;
@@ -56,7 +58,9 @@ BEGIN
         coalesce(letter.died_at, gone.at, j.updated_at), its.seq
     FROM (
         SELECT route, max(seq) AS seq FROM (
-            SELECT abs(signed) % (1 << 30) AS route, seq FROM message, unnest(routes) signed WHERE seq = ANY(seqs)
+            SELECT abs(signed) % withdrawn_from(0) AS route, seq FROM message, unnest(routes) signed WHERE seq = ANY(seqs)
+            UNION ALL SELECT r.id, m.seq FROM message m, route r
+                WHERE m.seq = ANY(seqs) AND m.seq > r.caught_up_to AND m.seq > r.missed_after AND takes(m.topic, r.likes, r.regexes)
             UNION ALL SELECT route, seq FROM job WHERE message_id = wanted
             UNION ALL SELECT route, seq FROM dead_letter WHERE id = wanted
             UNION ALL SELECT route, seq FROM dropped WHERE id = wanted
@@ -72,12 +76,13 @@ BEGIN
         ORDER BY at DESC LIMIT 1) failure ON true,
     LATERAL (
         SELECT CASE WHEN j.succeeded THEN 'delivered' WHEN letter.seq IS NOT NULL THEN 'dead'
-            ELSE coalesce(gone.how, fate(its.route, its.seq)) END AS how OFFSET 0) ended,
+            ELSE coalesce(gone.how, fate(its.route, its.seq), CASE WHEN its.seq > r.caught_up_to THEN 'waiting' END)
+        END AS how OFFSET 0) ended,
     LATERAL (
         SELECT CASE
             WHEN ended.how = 'delivered' THEN 'succeeded'
             WHEN ended.how = 'discarded' THEN 'dead'
-            WHEN ended.how = 'purged' OR ended.how = 'waiting' AND is_cancelled(its.seq) THEN 'cancelled'
+            WHEN ended.how IN ('purged', 'dropped') OR ended.how = 'waiting' AND is_cancelled(its.seq) THEN 'cancelled'
             WHEN ended.how = 'retried' THEN CASE WHEN last_drop.how = 'cancelled' THEN 'cancelled' ELSE 'waiting' END
             ELSE ended.how END AS state OFFSET 0) named
     WHERE ended.how IS NOT NULL;

@@ -33,9 +33,8 @@ def test_a_job_survives_a_deploy_and_a_kill_and_repeats_only_what_it_had_not_sav
     project.wait_for_notes(2, step=4)
     project.write("go")
     assert relay.result(db, id, wait=30).value == "done"
-    assert [(note["step"], note["attempt"]) for note in project.notes()] == [
-        (n, 1) for n in (0, 1, 2, 3, 4, 4, 5)
-    ]
+    assert [note["step"] for note in project.notes(attempt=1)] == [0, 1, 2, 3, 4]
+    assert [note["step"] for note in project.notes(attempt=2)] == [4, 5]
 
 
 def test_cancelling_stops_handlers_that_never_save_and_spares_their_neighbours(project, db):

@@ -167,6 +167,21 @@ def test_a_checkpoint_is_refused_beside_a_transaction_that_could_roll_back(app, 
     assert "outlive the handler's transaction" in brief(db, bad)[3]
 
 
+def test_a_route_that_is_catching_up_answers_for_itself(app, outbox, db):
+    app.handler("t", name="audit")(lambda message: None)
+    relay.enqueue_many(db, [("backlog", 1)] * 50)
+    outbox().run_due()
+    app.handler("backlog", "t", name="new", track=True)(lambda message: "done")
+    box = outbox()
+    id = relay.enqueue(db, "t", 1)
+    for _ in range(8):
+        db.execute("SELECT relay.intake(10, 60)")
+        outcome = relay.result(db, id)
+        assert (outcome.state, outcome.route) in [("waiting", "new"), ("waiting", None)]
+    box.run_due()
+    assert relay.result(db, id).value == "done"
+
+
 def test_a_batch_handler_cannot_be_tracked(app):
     app.handler("t", name="many", batch=5, track=True)(lambda messages: None)
     with pytest.raises(pool.StartError, match="many has batch"):
