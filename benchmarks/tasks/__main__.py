@@ -49,12 +49,12 @@ TRIALS = {
     "celery query": Trial(1000),
     "dramatiq query": Trial(1000, "celery query"),
     "django query": Trial(10_000, "celery query", TASK.format("query"), "relay.django.worker:app"),
-    "plain": Trial(100_000, None, "'plain', to_json(n), NULL, 0"),
-    "tracked": Trial(60_000, "plain", "'tracked', to_json(n), NULL, 0"),
+    "plain": Trial(200_000, None, "'plain', to_json(n), NULL, 0"),
+    "tracked": Trial(100_000, "plain", "'tracked', to_json(n), NULL, 0"),
     "job": Trial(50_000, "plain", "'job', to_json(n), NULL, 0"),
-    "priorities": Trial(100_000, "plain", "'plain', to_json(n), NULL, n % 5"),
+    "priorities": Trial(200_000, "plain", "'plain', to_json(n), NULL, n % 5"),
     "tenants": Trial(
-        100_000, "plain", "'plain', to_json(n), jsonb_build_object('tenant', (n % 1000)::text), 0"
+        200_000, "plain", "'plain', to_json(n), jsonb_build_object('tenant', (n % 1000)::text), 0"
     ),
 }
 PEERS = {
@@ -105,8 +105,13 @@ def measure(name: str, tasks: int, server_url: str, peers_python: str | None) ->
             subprocess.run([peers_python, f"with_{peer}.py", kind, str(tasks)], check=True, **options)
             command = [peers_python, *PEERS[peer]]
         wanted = tasks // MARK_EVERY - 1  # each of the two processes may stop short of a mark
-        wait_for(lambda: marks.read_bytes().count(b"\n") >= wanted, spawn(stack, command, **options), folder)
+        worker = spawn(stack, command, **options)
+        wait_for(lambda: marks.read_bytes().count(b"\n") >= wanted, worker, folder)
         times = sorted(map(float, marks.read_text().split()))[wanted // 5 : wanted]
+        if trial.row:  # until the database has recorded them all
+            with psycopg.connect(url, autocommit=True) as db:
+                wait_for(lambda: not db.execute("SELECT FROM relay.run LIMIT 1").rowcount, worker, folder)
+            times[-1] = time.monotonic()
         return MARK_EVERY * (len(times) - 1) / (times[-1] - times[0])
 
 
@@ -115,7 +120,7 @@ def wait_for(condition, process: subprocess.Popen, folder: Path) -> None:
     while not condition():
         if process.poll() is not None or time.monotonic() > deadline:
             raise TrialError(f"{process.args} did not finish:\n{(folder / 'log').read_text()[-3000:]}")
-        time.sleep(0.1)
+        time.sleep(0.02)
 
 
 def main() -> None:

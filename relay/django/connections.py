@@ -2,12 +2,14 @@
 
 import threading
 from collections.abc import Callable
+from functools import cache
 from time import monotonic
 from typing import Any
 
 from asgiref.sync import ThreadSensitiveContext, sync_to_async
 from django.db import connections
 from psycopg import Connection, Error, pq
+from psycopg.sql import Literal
 
 from pool import Scopes, is_async
 from relay.routing.handlers import Deliver
@@ -16,6 +18,11 @@ TRUSTED_FOR = 1.0
 """A session that has rested for longer is tried before it is used."""
 LONGEST_LIFE = 600.0
 """Of a session, where CONN_MAX_AGE is 0."""
+WIPE = (
+    "CLOSE ALL; SET SESSION AUTHORIZATION DEFAULT; RESET ALL; DEALLOCATE ALL; UNLISTEN *; "
+    "SELECT pg_advisory_unlock_all(); DISCARD TEMP; DISCARD SEQUENCES"
+)
+"""What DISCARD ALL stands for, which cannot share a round trip."""
 
 _thread = threading.local()
 
@@ -41,7 +48,7 @@ class Session:
         if wrapper.connection is not None:
             wrapper.queries_log.clear()
             if self._ends_at and not wrapper.in_atomic_block:
-                if monotonic() < self._ends_at and _runs(wrapper.connection, b"DISCARD ALL"):
+                if monotonic() < self._ends_at and _runs(wrapper.connection, _wipe(wrapper.timezone_name)):
                     self._resting, self._rested_at, wrapper.connection = wrapper.connection, monotonic(), None
                 wrapper.close()
             else:
@@ -66,6 +73,12 @@ class Session:
             monotonic() + (float("inf") if age is None else age or LONGEST_LIFE) if can_rest else 0.0
         )
         return connection
+
+
+@cache
+def _wipe(time_zone: str | None) -> bytes:
+    """Django would spend a round trip of its own on the time zone."""
+    return (f"{WIPE}; SET TIME ZONE {Literal(time_zone).as_string()}" if time_zone else WIPE).encode()
 
 
 def _runs(connection: Connection, sql: bytes) -> bool:
