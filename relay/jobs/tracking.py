@@ -3,8 +3,9 @@
 import asyncio
 import logging
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable
 from contextlib import suppress
+from inspect import isawaitable
 from itertools import groupby
 from operator import itemgetter
 from time import monotonic
@@ -105,7 +106,13 @@ def tracked(route: str, has_job: bool, call: Deliver, scopes: Scopes) -> Deliver
 
     def call_it(message: Message, tracker: Tracker) -> object:
         value = call(message)
+        if isawaitable(value):  # an async function behind a plain decorator has not run yet
+            return finish(message, tracker, value)
         tracker.succeeded(route, message, value)
+        return value
+
+    async def finish(message: Message, tracker: Tracker, work: Awaitable[object]) -> object:
+        tracker.succeeded(route, message, value := await work)
         return value
 
     async def await_it(message: Message, tracker: Tracker) -> object:

@@ -70,12 +70,12 @@ class Playing:
         self._tries: Counter[Delivery] = Counter()
         self._failures: Counter[Delivery] = Counter()
         self._errors: dict[Delivery, BaseException] = {}
-        self._parts: set[int] = set()
+        self._parts: set[Delivery] = set()
         self._dropped: set[Delivery] = set()
         self._counts: dict[str, str] = {}
 
     async def play(self, waiting: list[Arrival]) -> Ending:
-        self._parts = {each.delivery.message for each in waiting if not each.delivery.is_then}
+        self._parts = {each.delivery for each in waiting if not each.delivery.is_then}
         fruitless = 0
         while waiting:
             before, waiting = len(waiting), await self._round(waiting)
@@ -101,7 +101,7 @@ class Playing:
     def _is_held(self, arrival: Arrival, left: list[Arrival]) -> bool:
         delivery, dead = arrival.delivery, self._ending.dead
         owed = {each.delivery for each in left if not each.is_repeat} - dead
-        if delivery.is_then and not all(each.is_then for each in owed):
+        if delivery.is_then and not all(each.is_then or self._is_behind_dead(each) for each in owed):
             return True
         if self._routes[delivery.route].options.on_dead == "hold":
             owed |= dead
@@ -109,6 +109,11 @@ class Playing:
         return not arrival.is_lost and (
             delivery in dead or any(each.message <= delivery.message for each in ahead)
         )
+
+    def _is_behind_dead(self, delivery: Delivery) -> bool:
+        ahead = (each for each in self._ending.dead if each.lane == delivery.lane)
+        holds = self._routes[delivery.route].options.on_dead == "hold"
+        return holds and any(each.message < delivery.message for each in ahead)
 
     async def _attempt(self, arrival: Arrival, overlaps: bool) -> bool:
         """Whether the arrival is over."""
@@ -153,10 +158,9 @@ class Playing:
         message.seq = delivery.message + 1
         if delivery.is_then:
             if not self._counts:  # it is enqueued once, so a repeat has the same
-                failed = len(self._parts & {each.message for each in self._dropped | self._ending.dead})
-                self._counts = {
-                    "group-succeeded": str(len(self._parts) - failed),
-                    "group-failed": str(failed),
-                }
+                lost = self._dropped | self._ending.dead
+                failed = {each.message for each in self._parts if each in lost or self._is_behind_dead(each)}
+                succeeded = {each.message for each in self._parts} - failed
+                self._counts = {"group-succeeded": str(len(succeeded)), "group-failed": str(len(failed))}
             message.headers.update(self._counts)
         return message

@@ -8,6 +8,33 @@ BEGIN
         OR EXISTS (SELECT FROM outbox WHERE watch = its_watch);
 END $$;
 
+-- Whether a dead letter holds this message's key on the route.
+CREATE OR REPLACE FUNCTION {schema}.is_behind_dead(route_id integer, its_seq bigint) RETURNS boolean
+LANGUAGE plpgsql STABLE {pinned} AS $$
+BEGIN
+    RETURN EXISTS (
+        SELECT FROM message m, run_owing(in_key_order(route_id), m.lane, m.seq) owed
+        WHERE m.seq = its_seq AND owed.due = held());
+END $$;
+
+-- Such a part waits for an operator, as a dead one does, so it fails too and the group does not hang.
+-- They are looked for only once one of them is the first part that is open. Returns whether any failed.
+CREATE OR REPLACE FUNCTION {schema}.fail_held_parts(its_watch uuid, step integer) RETURNS boolean
+LANGUAGE plpgsql {pinned} AS $$
+BEGIN
+    IF (SELECT is_behind_dead(route, seq) FROM (
+        SELECT route, seq FROM watched WHERE watch = its_watch AND ending IS NULL LIMIT 1) first)
+    THEN
+        UPDATE watched SET ending = 'dead' WHERE ctid = ANY(ARRAY(
+            SELECT place FROM (
+                SELECT ctid AS place, route, seq FROM watched WHERE watch = its_watch AND ending IS NULL
+                LIMIT step FOR UPDATE SKIP LOCKED
+            ) open_parts WHERE is_behind_dead(route, seq)));
+        RETURN FOUND;
+    END IF;
+    RETURN false;
+END $$;
+
 -- What follows a group. A part that was deleted from the outbox by hand counts as failed.
 CREATE OR REPLACE FUNCTION {schema}.then_of(whole {schema}.message_group) RETURNS {schema}.outbox
 LANGUAGE plpgsql {pinned} AS $$
@@ -46,6 +73,7 @@ DECLARE
     watches uuid[] := ARRAY(
         SELECT watch FROM message_group WHERE watch >= coalesce(at_watch, '00000000-0000-0000-0000-000000000000')
         ORDER BY watch LIMIT step + 1);
+    any_dead boolean := watches <> '{}' AND EXISTS (SELECT FROM dead_letter);
     rows_left integer := 20 * step;
     whole message_group;
     sequel outbox;
@@ -56,7 +84,13 @@ BEGIN
     any_open := watches <> '{}';
     ended := 0;
     FOREACH at_watch IN ARRAY watches[:step] LOOP
-        CONTINUE WHEN has_open_parts(at_watch);
+        IF has_open_parts(at_watch) THEN
+            CONTINUE WHEN NOT any_dead OR (SELECT topic IS NULL FROM message_group WHERE watch = at_watch);
+            IF fail_held_parts(at_watch, step) THEN
+                RETURN; -- the next call looks again
+            END IF;
+            CONTINUE;
+        END IF;
         SELECT * INTO whole FROM message_group WHERE watch = at_watch FOR UPDATE SKIP LOCKED;
         CONTINUE WHEN NOT FOUND;
         last_part := (SELECT part FROM watched WHERE watch = at_watch ORDER BY part OFFSET rows_left LIMIT 1);

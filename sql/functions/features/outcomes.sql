@@ -12,6 +12,15 @@ BEGIN
     RETURN ARRAY(SELECT seq FROM message WHERE seq = ANY(seqs) AND NOT is_epilogue(headers));
 END $$;
 
+-- The rows that were not delayed have no index on their ids. This reads them newest first. The planner inlines it.
+CREATE OR REPLACE FUNCTION {schema}.ready_with_id(wanted uuid)
+RETURNS TABLE (place tid, only_route integer, headers jsonb, topic text, payload json, created_at timestamptz)
+LANGUAGE sql STABLE AS $$
+    SELECT ctid, only_route, headers, topic, payload, created_at FROM {schema}.outbox
+    WHERE (deliver_at IS NULL OR deliver_at <= created_at) AND position >= (SELECT floor FROM {schema}.outbox_floor) AND id = $1
+    ORDER BY position DESC OFFSET 0
+$$;
+
 -- The places in the log at which the message may stand. The log has no index on ids, so it is searched
 -- only when neither the caller nor a record knows, and its newest rows first.
 CREATE OR REPLACE FUNCTION {schema}.likely_seqs(wanted uuid, known_seq bigint) RETURNS bigint[]
@@ -29,6 +38,9 @@ BEGIN
         seqs := ARRAY(
             SELECT seq FROM (SELECT seq, id, is_copy FROM message ORDER BY seq DESC LIMIT 2000) newest
             WHERE id = wanted AND NOT is_copy);
+        IF seqs = '{}' AND EXISTS (SELECT FROM ready_with_id(wanted) WHERE only_route IS NULL) THEN
+            RETURN seqs;
+        END IF;
     END IF;
     -- A dead letter is retried as a copy, and a route that was catching up got one.
     IF seqs = '{}' OR EXISTS (SELECT FROM dropped WHERE id = wanted AND how = 'retried') OR EXISTS (
@@ -75,7 +87,7 @@ BEGIN
         SELECT error, number FROM attempt WHERE id = wanted AND route = its.route AND seq = its.seq
         ORDER BY at DESC LIMIT 1) failure ON true,
     LATERAL (
-        SELECT CASE WHEN j.succeeded THEN 'delivered' WHEN letter.seq IS NOT NULL THEN 'dead'
+        SELECT CASE WHEN letter.seq IS NOT NULL THEN 'dead' WHEN j.succeeded THEN 'delivered'
             ELSE coalesce(gone.how, fate(its.route, its.seq), CASE WHEN its.seq > r.caught_up_to THEN 'waiting' END)
         END AS how OFFSET 0) ended,
     LATERAL (
@@ -96,7 +108,7 @@ BEGIN
         state := CASE WHEN last_drop.how = 'expired' THEN 'expired' ELSE 'cancelled' END;
     ELSIF seqs <> '{}' OR EXISTS (SELECT FROM message_group WHERE id = wanted AND topic IS NOT NULL)
         OR EXISTS (SELECT FROM outbox WHERE deliver_at > created_at AND id = wanted)
-        OR EXISTS (SELECT FROM outbox WHERE (deliver_at IS NULL OR deliver_at <= created_at) AND id = wanted)
+        OR EXISTS (SELECT FROM ready_with_id(wanted))
     THEN
         state := 'waiting';
     ELSIF last_drop.repeats <> wanted AND NOT EXISTS (SELECT FROM dropped WHERE id = last_drop.repeats AND how = 'duplicate') THEN
@@ -135,8 +147,8 @@ BEGIN
         RETURN drop_rows(places, 'cancelled') > 0;
     END IF;
     places := ARRAY(
-        SELECT ctid FROM outbox o WHERE (deliver_at IS NULL OR deliver_at <= created_at) AND o.id = cancel.id
-            AND NOT is_epilogue(headers) FOR UPDATE);
+        SELECT ctid FROM outbox WHERE ctid = ANY(ARRAY(SELECT place FROM ready_with_id(cancel.id) WHERE NOT is_epilogue(headers)))
+        FOR UPDATE);
     cancelled := drop_rows(places, 'cancelled') > 0;
     RETURN (SELECT count(*) FILTER (WHERE cancel_message(seq)) > 0
         FROM unnest(own_seqs(cancel.id)) seq WHERE NOT is_cancelled(seq)) OR cancelled;

@@ -18,8 +18,7 @@ BEGIN
             UNION ALL
             SELECT topic, payload, created_at, NULL FROM outbox WHERE deliver_at > created_at AND id = wanted
             UNION ALL
-            SELECT topic, payload, created_at, NULL FROM outbox
-            WHERE (deliver_at IS NULL OR deliver_at <= created_at) AND id = wanted
+            SELECT topic, payload, created_at, NULL FROM ready_with_id(wanted)
             UNION ALL
             SELECT topic, payload, created_at, NULL FROM message WHERE seq = ANY(likely_seqs(wanted, NULL))
         ) wherever LIMIT 1);

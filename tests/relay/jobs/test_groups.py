@@ -45,6 +45,24 @@ def test_then_waits_for_every_route_and_counts_each_kind_of_ending(app, outbox, 
     assert db.execute("SELECT FROM relay.watched UNION ALL SELECT FROM relay.message_group").fetchall() == []
 
 
+def test_parts_behind_a_dead_one_of_their_key_do_not_leave_the_group_hanging(app, outbox, db):
+    @app.handler("part")
+    def part(message: relay.Message):
+        if message.payload == 1:
+            raise relay.Reject
+        if message.payload == "slow" and message.attempt == 1:
+            raise relay.Retry(after="1h")
+
+    box = outbox()
+    keyed = [relay.Outgoing("part", number, key="scan") for number in range(1200)]
+    relay.enqueue_many(db, [*keyed, ("part", "slow")], then=THEN)
+    box.run_due()
+    box.assert_not_enqueued("then")
+    box.advance("2h")
+    box.run_due()
+    assert counts(box.assert_enqueued("then")) == (2, 1199)
+
+
 def test_then_keeps_its_own_arguments_and_an_empty_group_ends_at_once(app, outbox, db):
     app.handler("then", name="last", track=True)(
         lambda message: [message.priority, message.tenant, message.key]

@@ -182,6 +182,17 @@ def test_a_route_that_is_catching_up_answers_for_itself(app, outbox, db):
     assert relay.result(db, id).value == "done"
 
 
+def test_an_async_handler_behind_a_plain_decorator_succeeds_only_once_it_has_run(app, outbox, db):
+    async def work(message):
+        return 1 / message.payload
+
+    app.handler("t", name="wrapped", track=True)(lambda message: work(message))
+    box = outbox()
+    good, bad = relay.enqueue_many(db, [("t", 2), ("t", 0)])
+    box.run_due(raise_errors=False)
+    assert [brief(db, id)[:2] for id in (good, bad)] == [("succeeded", 0.5), ("waiting", None)]
+
+
 def test_a_batch_handler_cannot_be_tracked(app):
     app.handler("t", name="many", batch=5, track=True)(lambda messages: None)
     with pytest.raises(pool.StartError, match="many has batch"):

@@ -53,14 +53,18 @@ def test_the_python_examples_enqueue(db, monkeypatch):
     assert topics(db) == ["order.paid", "cache.cleared", "order.paid", "order.paid", "search.reindex"]
 
 
-def test_the_documented_privileges_are_enough(db):
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_documented_privileges_are_enough(version, db):
     insert, grants = code_blocks("producers.md", "sql")
+    grants = grants.replace("topic, headers, ", "") if version == 1 else grants
     role = f"producer_{secrets.token_hex(4)}"
     with db.transaction(force_rollback=True):
         db.execute(grants.replace("producer", role) + f"SET LOCAL ROLE {role};" + insert)
         id = relay.enqueue(db, "t", 1, delay=60, dedupe_key="d")
         assert relay.replace(db, "t", 2, dedupe_key="d", delay=5)
         assert relay.cancel(db, id=id)
+        relay.enqueue(db, "t", 1, delay=60, dedupe_key="e")
+        assert relay.cancel(db, dedupe_key="e")
 
 
 def test_the_command_line_examples_enqueue(db, database_url, tmp_path, monkeypatch):

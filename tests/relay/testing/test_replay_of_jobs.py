@@ -75,7 +75,11 @@ def test_then_comes_after_every_part_with_the_same_counts_each_time(app):
         kept.setdefault("pages", len(kept))
         assert counts[0] in (None, str(kept["pages"])) and kept.setdefault("counts", counts) == counts
 
-    parts = [("page", 1), relay.Outgoing("page", 2, expires_in=5), ("page", "bad")]
+    parts = [
+        ("page", 1),
+        relay.Outgoing("page", 2, expires_in=5),
+        *(relay.Outgoing("page", payload, key="k") for payload in ("bad", "held")),
+    ]
     check(app, parts, kept, then=("then", 0))
     with pytest.raises(AssertionError, match="ends differently"):
         check(app, [*parts, ("then", 0)], kept)
