@@ -24,6 +24,12 @@ from relay.testing.calling import Caller, bind_routes
 from relay.testing.worker import Attempt, SerialWorker
 
 
+def project_app() -> App:
+    from relay.django.worker import app  # which imports the project's handlers
+
+    return app
+
+
 class Outbox(outbox.Outbox):
     """`relay.testing.Outbox` on Django's own connection to its test database. Handlers share it too."""
 
@@ -33,11 +39,7 @@ class Outbox(outbox.Outbox):
                 "Django has made no test database, so this would run the real one's messages. "
                 "Run the tests with `manage.py test`, or install pytest-django."
             )
-        if app is None:
-            from relay.django import worker
-
-            app = worker.app
-        super().__init__(app, database_url())
+        super().__init__(app or project_app(), database_url())
 
     def __exit__(self, *_: object) -> None:
         if not connections[outbox_alias()].in_atomic_block:  # TransactionTestCase empties only models' tables

@@ -36,9 +36,9 @@ def relay_app(request: pytest.FixtureRequest) -> "App":
     from relay.cli.common import checked, load_app
 
     if _is_django_project():
-        from relay.django.worker import app
+        from relay.django.testing import project_app
 
-        return app
+        return project_app()
     request.getfixturevalue("relay_database_url")
     return checked(load_app(None, None))
 
