@@ -42,7 +42,7 @@ def split_cluster_url(url: str, example: str) -> tuple[SplitResult, list[str]]:
     logins, names = set(), list[str]()
     # Hosted clusters hand out lists in which each server repeats the scheme, and perhaps the login.
     for whole in re.split(r",\s*(?=[\w+]+://)", url):
-        if scheme_of(whole) != scheme and "@" not in url:
+        if scheme_of(whole) != scheme:
             raise ValueError("the servers of the address must all have the same scheme")
         login, at, hosts = whole.partition("://")[2].rpartition("@")
         logins |= {login + at} - {""}

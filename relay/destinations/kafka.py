@@ -19,6 +19,7 @@ from relay.destinations.kafka_client import (
     KafkaClientOptions,
     check_settings,
     client_settings,
+    make_client,
     passed_through,
 )
 from relay.destinations.link import Answers, BrokerError, Link, Lost, Postponed, Result, Suspect
@@ -99,7 +100,7 @@ class _Producer(Link):
         self._timestamp_header = options.timestamp_header
         self._has_one_topic = "{" not in options.kafka_topic
         self._last_error = ""
-        self._all_down = False
+        self._cannot_connect = False
         self._loop = asyncio.get_running_loop()
         self._topics: set[str] = set()
         self._leaderless: set[tuple[str, int]] = set()
@@ -110,10 +111,7 @@ class _Producer(Link):
         """Keeps the client from being closed under a thread that asks it for leaders."""
 
     async def connect(self, settings: dict[str, Any]) -> None:
-        try:  # it waits for its first OAuth token
-            self._producer = await call_off_loop(Producer, {**settings, "error_cb": self._failed})
-        except Exception as error:
-            raise Lost(describe(error)) from None
+        self._producer = await call_off_loop(make_client, Producer, {**settings, "error_cb": self._failed})
         self._polling = self._loop.call_later(IDLE_POLL_SECONDS, self._poll)
         while True:
             try:
@@ -122,7 +120,7 @@ class _Producer(Link):
                 self._producer.poll(0)
             else:
                 return
-            if self._all_down:
+            if self._cannot_connect:
                 raise Lost(self._last_error or "no broker answers")
             await asyncio.sleep(0.005)
 
@@ -235,9 +233,10 @@ class _Producer(Link):
             kind = Unreachable if error.code() == KafkaError.CLUSTER_AUTHORIZATION_FAILED else Lost
             self.lose(kind(f"the Kafka producer failed: {error.str()}"))
         if error.code() == KafkaError._ALL_BROKERS_DOWN:
-            self._all_down = True
+            self._cannot_connect = True
         else:
             self._last_error = error.str()
+            self._cannot_connect |= error.code() == KafkaError._AUTHENTICATION
 
 
 def _milliseconds(text: str | None) -> int:

@@ -13,7 +13,9 @@ from confluent_kafka import KafkaException
 
 from pool import Secret, current, register_secret
 from relay.destinations.addresses import split_cluster_url
+from relay.destinations.link import Lost
 from relay.destinations.network import TlsOptions, split_url
+from relay.failures import describe
 
 # librdkafka logs every failed connection. The relay reports it once.
 client_log = logging.getLogger("librdkafka")
@@ -64,15 +66,23 @@ def passed_through(options: KafkaClientOptions) -> dict[str, str]:
     return {name.lower().replace("_", "."): str(value) for name, value in options.client.items()}
 
 
-def check_settings(make_client: Callable[[dict[str, Any]], Any], settings: dict[str, Any]) -> None:
+def make_client(kind: Callable[[dict[str, Any]], Any], settings: dict[str, Any]) -> Any:
+    """Blocks until it has its first OAuth token. Raises `Lost`."""
+    try:
+        if "oauth_cb" in settings:  # the client would wait for ten seconds, and not say what it raised
+            settings["oauth_cb"]("")
+        return kind(settings)
+    except Exception as error:
+        raise Lost(describe(error)) from None
+
+
+def check_settings(kind: Callable[[dict[str, Any]], Any], settings: dict[str, Any]) -> None:
     """Has librdkafka judge them, with no server to connect to and no token to fetch."""
     unused = {"bootstrap.servers": "", "metadata.broker.list": ""}
     if settings.get("sasl.mechanism") == "OAUTHBEARER":
         unused |= {"security.protocol": "plaintext", "sasl.mechanism": "PLAIN"}
     try:
-        make_client(
-            {name: value for name, value in (settings | unused).items() if name != "oauth_cb"}
-        ).close()
+        kind({name: value for name, value in (settings | unused).items() if name != "oauth_cb"}).close()
     except KafkaException as error:
         raise ValueError(f"client: {error.args[0].str()}") from None
 

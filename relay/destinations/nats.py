@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import time
 from base64 import b64encode
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -18,7 +19,7 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.errors import Error as NatsError
 from nats.errors import NoServersError
-from nats.js.errors import NotFoundError
+from nats.js.errors import NotFoundError, ServiceUnavailableError
 
 from relay.destinations.addresses import split_cluster_url
 from relay.destinations.broker import Broker, dedupe_id
@@ -35,6 +36,7 @@ TOO_LARGE = (10054, 10097)  # JetStream's codes for a message and for its header
 CANNOT_STORE = (10002, 10008, 10023, 10028, 10039, 10047, 10076, 10077)
 MAX_SUBJECT_BYTES = 3000  # the server hangs up on a command line over 4 kB
 SILENCE_SECONDS = 1.0
+ASK_SECONDS = 2.0
 _is_subject = re.compile(r"[^\s.*>\x00-\x1f]+(\.[^\s.*>\x00-\x1f]+)*").fullmatch
 _find_credential = re.compile(r"-{3,}BEGIN [\w ]*(JWT|SEED)-{3,}\s+([\w.=-]+)\s").findall
 _is_reserved = re.compile(r"nats-.*|status|description").fullmatch
@@ -131,6 +133,8 @@ class _Publisher(Link):
         self._inbox = f"{options.inbox_prefix}.{uuid4().hex}"
         self._count = 0
         self._unanswered: dict[str, _Sent] = {}
+        self._streams: dict[str, bool | None] = {}
+        self._streams_known_until = 0.0
         self._denied_inbox: Unreachable | None = None
         self._last_error: Exception = NoServersError()
 
@@ -201,12 +205,25 @@ class _Publisher(Link):
     async def _fail_subjects_without_stream(self, answers: Answers) -> None:
         """The server says so by itself only when no plain subscriber listens to the subject either."""
         for subject in {sent.subject for sent in self._unanswered.values() if sent.answers is answers}:
-            try:
-                await self._client.jetstream().find_stream_name_by_subject(subject)
-            except NotFoundError:
+            if await self._has_stream(subject) is False:
                 self._fail(subject.__eq__, self._of_subject(_no_stream(subject)))
-            except NatsError:  # this user may not ask
-                return
+
+    async def _has_stream(self, subject: str) -> bool | None:
+        """None if this user may not ask. An answer serves for a second."""
+        if time.monotonic() > self._streams_known_until:
+            self._streams.clear()
+        if subject not in self._streams:
+            found: bool | None = True
+            try:
+                await self._client.jetstream(timeout=ASK_SECONDS).find_stream_name_by_subject(subject)
+            except NotFoundError:
+                found = False
+            except NatsError as error:  # without a quorum JetStream cannot say, and stores nothing either
+                found = isinstance(error, ServiceUnavailableError) or None
+            if not self._streams:
+                self._streams_known_until = time.monotonic() + 1
+            self._streams[subject] = found
+        return self._streams[subject]
 
     def _fail(self, has_subject: Callable[[str], bool], error: Exception) -> None:
         for reply, sent in list(self._unanswered.items()):
@@ -224,7 +241,9 @@ class _Publisher(Link):
         # Any plain subscriber may reply as well, and that says nothing of the stream.
         if not ((from_stream or no_listener) and (sent := self._unanswered.pop(reply.subject, None))):
             return
-        if not from_stream:
+        if not from_stream and await self._has_stream(sent.subject):
+            sent.answers.give(sent.position, Unreachable("JetStream is off, or the stream has no leader"))
+        elif not from_stream:
             sent.answers.give(sent.position, self._of_subject(_no_stream(sent.subject)))
         elif answer.get("duplicate") and not answer["seq"] and not sent.is_second_try:
             # A replicated stream remembers the id of a message that it refused, and has not stored it.

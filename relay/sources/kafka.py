@@ -9,7 +9,7 @@ from typing import Any
 from confluent_kafka import Consumer, KafkaError, KafkaException, TopicPartition
 
 from pool import call_off_loop
-from relay.destinations.kafka_client import KafkaClientOptions, check_settings, client_settings
+from relay.destinations.kafka_client import KafkaClientOptions, check_settings, client_settings, make_client
 from relay.destinations.link import Lost
 from relay.sources.rows import Incoming
 from relay.sources.source import BYTES_IN_HAND, FETCH_SECONDS, Source, SourceOptions
@@ -56,7 +56,8 @@ class Kafka(Source):
     async def open(self, database: Database) -> None:
         self._opened_with = self.settings_now()
         settings = _consumer_settings(*self._opened_with) | FIXED
-        self._member = _Member(settings, self.options.kafka_topics or [self.name], self.losses.append)
+        topics = self.options.kafka_topics or [self.name]
+        self._member = await call_off_loop(_Member, settings, topics, self.losses.append)
 
     async def fetch(self, most: int) -> list[Incoming]:
         assert self._member
@@ -122,7 +123,7 @@ class _Member:
         self._errors: dict[int, str] = {}
         """Since the cluster was last found well. The client reconnects by itself."""
         self._is_known_well = False
-        self._consumer = Consumer({**settings, "error_cb": self._failed, "logger": self})
+        self._consumer = make_client(Consumer, {**settings, "error_cb": self._failed, "logger": self})
         self._consumer.subscribe(list(topics))
 
     def take(self, most: int) -> list[Any]:

@@ -237,7 +237,7 @@ class NatsServer(Server):
         )
         self.configure()
 
-    def configure(self, no_subscribing_to="nothing"):
+    def configure(self, no_subscribing_to="denied.>"):
         rights = f'{{publish: {{deny: "forbidden.>"}}, subscribe: {{deny: "{no_subscribing_to}"}}}}'
         users = f'authorization {{users: [{{user: relay, password: "{PASSWORD}", permissions: {rights}}}]}}'
         (self.folder / "nats.conf").write_text(

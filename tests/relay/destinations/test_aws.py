@@ -1,13 +1,21 @@
 import json
+import re
 from collections import Counter
 
 import pytest
 
-from relay.destinations.link import BrokerError
+from relay.destinations import find
+from relay.destinations.link import BrokerError, Postponed
 from relay.errors import Reject, Unreachable
-from relay.testing.conformance import Harness, attempt, message, round_trip, using
+from relay.testing.conformance import EXACT_JSON, Harness, attempt, message, round_trip, using
 from tests.support.brokers import AWS_SETTINGS, need_module
-from tests.support.consumers import SnsHarness, SqsHarness, StandardSqsHarness
+from tests.support.consumers import (
+    EventBridgeHarness,
+    KinesisHarness,
+    SnsHarness,
+    SqsHarness,
+    StandardSqsHarness,
+)
 from tests.support.receiver import Receiver, reply
 
 need_module("boto3")
@@ -18,12 +26,13 @@ from relay.destinations.sqs import parse_queue  # noqa: E402
 
 @pytest.fixture
 def scripted(monkeypatch):
-    """A stand-in for SQS, whose `on_batch(entries)` gives the status and body of each reply."""
+    """A stand-in for AWS, whose `on_batch(entries)` gives the status and body of each reply."""
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     harness = Harness()
 
     def answer(request):
-        entries = json.loads(request.body).get("Entries")
+        asked = json.loads(request.body)
+        entries = asked.get("Entries") or asked.get("Records")
         status, body = (
             harness.on_batch(entries) if entries else (200, {"QueueUrl": f"{receiver.url}/1/orders"})
         )
@@ -98,12 +107,38 @@ def test_a_fifo_group_is_the_key_or_a_digest_of_a_key_that_sqs_would_refuse(moto
     assert sorted((len(group), count) for group, count in groups.items()) == [(64, 1), (64, 2)]
 
 
-@pytest.mark.parametrize("kind", [SqsHarness, SnsHarness])
+def test_a_throttled_shard_postpones_only_its_own_records(scripted):
+    results = [{"ErrorCode": "ProvisionedThroughputExceededException"}, {"SequenceNumber": "1"}, {}]
+    scripted.on_batch = lambda records: (200, {"Records": results})
+    scripted.to, scripted.options = "kinesis://orders", find("kinesis:").Options(**vars(scripted.options))
+    sent = using(scripted.destination(), lambda kinesis: attempt(kinesis, [message() for _ in results]))
+    assert [result and type(result) for result in sent] == [Postponed, None, BrokerError]
+
+
+@pytest.mark.parametrize("envelope", [True, False])
+def test_an_events_detail_has_the_payloads_own_text(scripted, envelope):
+    details = []
+    scripted.on_batch = lambda entries: details.extend(entries) or (200, {"Entries": [{"EventId": "1"}]})
+    scripted.to = "eventbridge://default"
+    scripted.options = find(scripted.to).Options(**vars(scripted.options), envelope=envelope)
+    sent = [message(EXACT_JSON), message(topic="t" * 129), *[message(b"[]")] * (not envelope)]
+    results = using(scripted.destination(), lambda bus: attempt(bus, sent))
+    assert results[0] is None and all(type(result) is Reject for result in results[1:])
+    [event] = details
+    assert event["DetailType"] == sent[0].topic
+    assert event["Detail"].encode().endswith(b'"payload":%b}' % EXACT_JSON if envelope else EXACT_JSON)
+
+
+@pytest.mark.parametrize("kind", [SqsHarness, SnsHarness, KinesisHarness, EventBridgeHarness])
 def test_a_missing_queue_or_topic_is_named_and_uses_no_attempt(moto, kind):
     harness = kind(moto)
     harness.to = harness.to.replace(harness.name, "absent")
     [refusal] = using(harness.destination(), lambda destination: attempt(destination, [message()]))
-    assert isinstance(refusal, Unreachable) and "absent.fifo" in str(refusal) and "exist" in str(refusal)
+    assert (
+        isinstance(refusal, Unreachable)
+        and "absent" in str(refusal)
+        and re.search("exist|found", str(refusal))
+    )
 
 
 def test_a_queue_may_be_named_as_in_its_url():

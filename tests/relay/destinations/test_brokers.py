@@ -3,8 +3,8 @@
 import asyncio
 import socket
 import ssl
-from contextlib import closing, suppress
-from dataclasses import replace
+from contextlib import ExitStack, closing, suppress
+from uuid import uuid4
 
 import pytest
 
@@ -18,6 +18,7 @@ from tests.support.brokers import (
     Certificates,
     KafkaMock,
     NatsServer,
+    free_port,
     need_module,
 )
 from tests.support.consumers import (
@@ -28,6 +29,7 @@ from tests.support.consumers import (
     RedisHarness,
     SqsHarness,
 )
+from tests.support.waiting import wait_until
 
 WITH_PASSWORDS = [
     (RabbitMQHarness, "rabbitmq"),
@@ -257,20 +259,105 @@ class TestJetStream:
         harness = NatsHarness(nats_server)
         assert kinds(send(harness, message(b"1" * (harness.too_large - 10)), message())) == [Reject, None]
 
-        async def lower_limit(js):
-            config = (await js.stream_info(harness.name)).config
-            await js.update_stream(replace(config, max_msg_size=1000))
-
-        harness.jetstream(lower_limit)
+        harness.limit(max_msg_size=1000)
         assert kinds(send(harness, message(b"1" * 2000), message())) == [Reject, None]
 
-    def test_any_server_of_a_list_will_do(self, nats_server, unused_tcp_port):
+    def test_an_answer_with_no_sequence_is_no_acknowledgement(self, nats_server, monkeypatch):
+        """A replicated stream of NATS 2.10 gives it for an id that it once refused."""
+        from relay.destinations.nats import client_settings
+
+        async def work(destination):
+            async def respond(request):
+                ids.append(request.headers["Nats-Msg-Id"])
+                await request.respond(b'{"stream": "s", "seq": %d, "duplicate": true}' % (len(ids) == 4))
+
+            settings = client_settings(harness.to, harness.options)
+            async with await need_module("nats").connect(**settings, connect_timeout=30) as client:
+                await client.subscribe("posing", cb=respond)
+                await client.flush(30)
+                return await attempt(destination, [sent]) + await attempt(destination, [sent])
+
+        monkeypatch.setattr("relay.destinations.nats.SILENCE_SECONDS", 60)
+        harness, sent, ids = NatsHarness(nats_server, subject="{topic}"), message(topic="posing"), []
+        assert kinds(using(harness.destination(), work)) == [BrokerError, None]
+        assert ids[0] == ids[2] and len(set(ids)) == 3
+
+    def test_a_replicated_stream_that_was_full_gets_every_message_that_counts_as_delivered(self, tmp_path):
+        class Replicated(NatsHarness):
+            def prepare(self):
+                self.settings["subject"] = self.name
+                self.call("add_stream", max_msgs=5)
+
+            def call(self, method, **limits):
+                async def ask(js):
+                    with suppress(need_module("nats.errors").Error, TimeoutError):  # while it has no leader
+                        stream = {"name": self.name, "subjects": [self.name], "num_replicas": 3}
+                        return await asyncio.wait_for(
+                            getattr(js, method)(**stream, discard="new", **limits), 2
+                        )
+
+                wait_until(lambda: self.jetstream(ask), 60)
+
+        async def work(destination):
+            delivered = set()
+            for _ in range(2):
+                results = zip(sent, await attempt(destination, sent), strict=True)
+                delivered |= {m for m, result in results if result is None}
+            assert len(delivered) <= 5
+            await asyncio.to_thread(harness.call, "update_stream", max_msgs=-1)
+            await until_acknowledged(destination, [m for m in sent if m not in delivered])
+
+        ports, sent = [free_port() for _ in range(3)], [message() for _ in range(20)]
+        routes = ", ".join(f'"nats://{HOST}:{port}"' for port in ports)
+        with ExitStack() as servers:
+            for port in ports:
+                (folder := tmp_path / str(port)).mkdir()
+                cluster = f'cluster {{name: c, listen: "{HOST}:{port}", routes: [{routes}]}}'
+                server = servers.enter_context(NatsServer(folder, more=f"server_name: n{port}\n{cluster}"))
+            wait_until(lambda: "metadata leader" in server.log.read_text(), 60)
+            harness = Replicated(server)
+            using(harness.destination(), work)
+            arrived(harness, sent)
+
+    def test_an_inbox_that_is_denied_is_named_and_another_prefix_will_do(self, nats_server):
+        [refusal] = send(NatsHarness(nats_server, inbox_prefix="denied"), message())
+        assert isinstance(refusal, Unreachable) and "may not subscribe to denied.>" in str(refusal)
+        assert send(NatsHarness(nats_server, inbox_prefix="allowed"), message()) == [None]
+
+    def test_any_server_of_a_list_will_do(self, nats_server):
         harness = NatsHarness(nats_server)
-        harness.to += f",nats://127.0.0.1:{unused_tcp_port}"
+        harness.to += f",nats://127.0.0.1:{free_port()}"
         assert [send(harness, message()) for _ in range(6)] == [[None]] * 6
 
 
+class TestMqtt:
+    def test_a_topic_that_is_unheard_forbidden_or_malformed_fails_alone(self, mosquitto):
+        harness = MqttHarness(mosquitto, mqtt_topic="{topic}")
+        topics = ["unheard", "forbidden/x", "a/+", "a\n", "$CONTROL/x", f"{harness.name}/ok"]
+        results = send(harness, *(message(topic=topic) for topic in topics))
+        assert kinds(results) == [BrokerError, BrokerError, *[Reject] * 3, None]
+        assert "nobody subscribes" in str(results[0]) and "Not authorized" in str(results[1])
+        harness.settings["require_subscriber"] = False
+        assert send(harness, message(topic="unheard")) == [None]
+
+    def test_a_retained_message_needs_no_subscriber(self, mosquitto):
+        name, sent = f"retained-{uuid4().hex}", message()
+        harness = MqttHarness(mosquitto, mqtt_topic=f"{name}/state", retain=True)
+        assert send(harness, sent) == [None]
+        harness.name = name
+        assert [arrival.id for arrival in harness.arrivals()] == [sent.id_text]
+
+    def test_more_messages_than_the_broker_takes_at_once_all_arrive(self, mosquitto):
+        round_trip(MqttHarness(mosquitto), *(message() for _ in range(500)))
+
+
 class TestKafka:
+    def test_a_header_can_give_the_records_timestamp(self, kafka):
+        harness = KafkaHarness(kafka, timestamp_header="at")
+        times = ["2027-01-01 09:00:00.25+09", "2027-01-01 00:00:00.25", "1798761600250", "soon"]
+        assert kinds(send(harness, *(message(headers={"at": at}) for at in times))) == [*[None] * 3, Reject]
+        assert [record.timestamp()[1] for record in harness.records()] == [1798761600250] * 3
+
     def test_keys_get_the_partitions_that_javas_client_gives_them(self, kafka):
         harness = KafkaHarness(kafka)
         # From the test vectors of murmur2 in Apache Kafka's UtilsTest.

@@ -21,7 +21,7 @@ def examples(page, language):
 @pytest.mark.parametrize("page", ["webhooks.md", "brokers.md"])
 def test_every_route_passes_the_checks_at_start(page, tmp_path):
     if page == "brokers.md":
-        for client in "pika", "confluent_kafka", "boto3", "redis", "nats":
+        for client in "pika", "confluent_kafka", "boto3", "redis", "nats", "paho.mqtt":
             need_module(client)
     settings = "\n".join(examples(page, "toml"))
     (tmp_path / "relay.toml").write_text(settings)

@@ -14,6 +14,7 @@ BROKERS = {
     "nats_server": consumers.NatsHarness,
     "kafka": consumers.KafkaHarness,
     "moto": consumers.SqsHarness,
+    "mosquitto": consumers.MqttHarness,
 }
 
 

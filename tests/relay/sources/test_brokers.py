@@ -7,7 +7,7 @@ from uuid import uuid4
 
 import pytest
 
-from relay.sources import reader
+from relay.sources import reader, reports
 from relay.testing.conformance import TOPIC
 from tests.support import consumers
 from tests.support.brokers import PASSWORD, URL_PASSWORD, need_module
@@ -145,6 +145,176 @@ def test_what_one_relay_publishes_another_takes_in_unchanged(project, sender):
     assert {"a b": "ü", "source-id": first}.items() <= one["headers"].items()
     assert project.count("message WHERE payload::text = '[1e400]'") == 2
     assert "Traceback" not in host.log and sender.is_empty()
+
+
+def test_a_different_message_that_reuses_a_senders_id_is_no_repeat(sources, sender, db):
+    id = {
+        RabbitMQ: {"message_id": "same"},
+        Sqs: {"relay-id": "same"},
+        Kafka: {"headers": {"id": "same", "relay-topic": "t"}},
+    }
+    sender.send(b"1", b"2", b"1", **id[type(sender)])
+    sources.start(sender.source())
+    assert len(set(sources.stored(3, "id"))) == 2
+    assert take_in(db) == [1, 2]
+
+
+def test_a_missing_queue_is_a_problem_until_it_exists(sources, sender, monkeypatch):
+    monkeypatch.setattr(reports, "EVERY", 0.1)
+    sender.name += "-later"
+    sender.to = sender.to.replace(".fifo", "-later.fifo")
+    if isinstance(sender, Kafka):
+        sender.prepare()
+        sender.server.control("topic-error", sender.name, 3)
+    sources.migrate(sender.source())
+    assert (sources.state()["state"], sources.state()["cause"]) == ("no_host", None)
+    sources.start(sender.source())
+    sources.wait_until(lambda: sender.name in (sources.state()["cause"] or ""))
+    if isinstance(sender, Kafka):
+        sender.server.control("topic-error", sender.name, 0)
+    else:
+        sender.prepare()
+    monkeypatch.setattr(reports, "WELL_AFTER", 0)
+    sources.wait_until(lambda: sources.state()["state"] == "ok")
+    sources.stop()
+    sources.db.execute("UPDATE relay.source SET seen_at = seen_at - interval '1 min'")
+    assert sources.state()["cause"] == "No host reads source in."
+    sources.migrate("")
+    assert not sources.state()
+
+
+def test_a_source_that_is_held_back_says_how_many_wait(sources, sender, monkeypatch):
+    monkeypatch.setattr(reports, "EVERY", 0.1)
+    monkeypatch.setattr(reader, "HAND_BACK_AFTER", 600)
+    sender.send(*numbers(12), **({"timestamp": 1} if isinstance(sender, RabbitMQ) else {}))
+    sources.start(sender.source(max_backlog=2, **({"prefetch": 1} if isinstance(sender, RabbitMQ) else {})))
+    sources.wait_until(
+        lambda: sources.state().get("state") == "held_back" and sources.state()["waiting"] in (9, 10)
+    )
+    assert sources.state()["lag_seconds"] >= 0 and sources.state()["cause"] is None
+
+
+def test_nothing_is_fetched_while_the_database_is_read_only(sources, sender, db):
+    opened = []
+    db.execute(f"ALTER DATABASE {db.info.dbname} SET default_transaction_read_only = on")
+    sources.start(sender.source(), lambda source: setattr(source, "open", opened.append))
+    sources.wait_until(lambda: "read-only" in sources.caplog.text)
+    assert not opened
+
+
+def test_one_fetch_is_bounded_in_bytes(sources, sender, monkeypatch):
+    def note_sizes(source):
+        acknowledge = source.acknowledge
+        source.acknowledge = lambda messages: fetched.append(len(messages)) or acknowledge(messages)
+
+    for module in "kafka", "sqs", "rabbitmq_consumer":
+        if module.startswith(type(sender).__name__.lower()):
+            monkeypatch.setattr(f"relay.sources.{module}.BYTES_IN_HAND", 300_000)
+    fetched = []
+    sender.send(*(b"%d" % n + b" " * 60_000 for n in range(35)))
+    settings = sender.source(**({"client.message_max_bytes": 100_000} if isinstance(sender, Kafka) else {}))
+    sources.start(settings, note_sizes)
+    assert sources.stored(35) == list(range(35))
+    assert max(fetched) <= 10  # what one call to SQS gives
+
+
+def test_a_rabbitmq_source_reads_only_so_far_ahead_while_it_cannot_store(sources, queue, db, monkeypatch):
+    monkeypatch.setattr("relay.sources.rabbitmq_consumer.BYTES_IN_HAND", 300_000)
+    queue.send(*(b"%d" % n + b" " * 100_000 for n in range(40)))
+    queue.to, read = queue.server.tls_url, []
+    db.execute("ALTER FUNCTION relay.receive RENAME TO broken")
+    sources.start(queue.source(tls_verify=False), read.append)
+    sources.wait_until(lambda: "the database failed" in sources.caplog.text)
+    sources.wait_until(lambda: read[0]._consumer._gate._is_paused)
+    assert len(read[0]._consumer._arrived) < 10
+    db.execute("ALTER FUNCTION relay.broken RENAME TO receive")
+    assert sources.stored(40) == list(range(40))
+
+
+def test_sqs_messages_that_cannot_be_stored_stay_hidden_and_are_received_once(sources, moto, db, monkeypatch):
+    def note_calls(source):
+        def connect():
+            client, url = original()
+            client.meta.events.register("provide-client-params.sqs", lambda params, **_: calls.append(params))
+            return client, url
+
+        original, source._connect = source._connect, connect
+
+    def extensions():
+        return [call["Entries"] for call in calls if "Entries" in call]
+
+    monkeypatch.setattr("relay.sources.sqs.LEAST_VISIBILITY", 1)
+    sender, calls = Sqs(moto), []
+    sender.sqs.set_queue_attributes(QueueUrl=sender.queue, Attributes={"VisibilityTimeout": "0"})
+    sender.send(*numbers(5))
+    db.execute("ALTER FUNCTION relay.receive RENAME TO broken")
+    sources.start(sender.source(), note_calls)
+    sources.wait_until(lambda: len(extensions()) >= 4)
+    assert sum("MaxNumberOfMessages" in call for call in calls) == 1
+    assert {entry["VisibilityTimeout"] for entries in extensions() for entry in entries} == {1}
+    db.execute("ALTER FUNCTION relay.broken RENAME TO receive")
+    assert sources.stored(5)[:5] == list(range(5))
+
+
+def test_a_standard_queues_message_group_is_a_tenant_and_no_key(sources, moto, monkeypatch):
+    class Standard(Sender, consumers.StandardSqsHarness):
+        source_settings = Sqs.source_settings
+
+    monkeypatch.setattr("relay.sources.sqs.WAIT_SECONDS", 0)
+    sender = Standard(moto)
+    sender.sqs.send_message(QueueUrl=sender.queue, MessageBody="1", MessageGroupId="acme")
+    sources.start(sender.source())
+    assert sources.stored(1, "key, headers ->> 'tenant'") == [(None, "acme")]
+
+
+def problems(db):
+    return " ".join(cause for (cause,) in db.execute("SELECT cause FROM relay.current_problem"))
+
+
+def test_a_stream_is_read_on_from_where_it_was_left_and_says_what_retention_took(sources, queue, db):
+    def oldest():
+        with queue.channel() as channel:
+            channel.basic_qos(prefetch_count=1)
+            start = {"x-stream-offset": "first"}
+            return int(next(channel.consume(queue.name, arguments=start, inactivity_timeout=30))[2])
+
+    queue.name += "-stream"
+    with queue.channel() as channel:
+        small = {"x-max-length-bytes": 50_000, "x-stream-max-segment-size-bytes": 10_000}
+        channel.queue_declare(queue.name, durable=True, arguments={"x-queue-type": "stream", **small})
+    for n in (0, 2):
+        queue.send(b"%d" % n, b"%d" % (n + 1), message_id=None)
+        sources.start(queue.source())
+        assert sources.stored(n + 2) == list(range(n + 2))
+        sources.stop()
+    assert not problems(db)
+    queue.send(*(b"%d" % n + b" " * 10_000 for n in range(4, 30)))
+    sources.wait_until(lambda: oldest() > 4)
+    sources.start(queue.source())
+    sources.wait_until(lambda: f"of the stream {queue.name} unread" in problems(db))
+    sources.wait_until(lambda: 29 in sources.stored())
+
+
+def test_a_kafka_source_says_when_retention_has_overtaken_it(sources, kafka, db):
+    topic = Kafka(kafka)
+    topic.send(b"0")
+    sources.start(topic.source())
+    sources.wait_until(topic.is_empty)
+    sources.stop()
+    assert not problems(db)
+    topic.send(*(b"%d" % n + b" " * 900_000 for n in range(1, 10)))  # the mock keeps 5 MB
+    sources.start(topic.source())
+    sources.wait_until(lambda: f"no longer has offset 1 of {topic.name}" in problems(db))
+    sources.wait_until(lambda: 9 in sources.stored())
+
+
+def test_a_sources_address_is_read_again_when_its_file_changes(sources, queue, tmp_path):
+    (secret := tmp_path / "address").write_text(queue.to.replace(URL_PASSWORD, "expired"))
+    sources.start(f'[sources.in]\nfrom_file = "{secret}"\nqueue = "{queue.name}"')
+    sources.wait_until(lambda: "ACCESS_REFUSED" in (sources.state().get("cause") or ""))
+    secret.write_text(queue.to)
+    queue.send(b"1")
+    assert sources.stored(1) == [1]
 
 
 def test_a_missing_queue_is_waited_for_and_no_secret_is_logged(sources, queue):
@@ -293,6 +463,9 @@ def test_odd_amqp_messages_are_mended_or_kept_aside(sources, queue):
     assert (first, second) == (b"3", b"4") and "16_kb" in large and "{headers.kind}" in no_topic
     sources.stop()
     assert queue.is_empty()
+    assert "refused again" in sources.command("refused", "retry", "--all", "--yes", code=1)
+    sources.command("refused", "retry", "--all", "--yes", "--topic", "mended", "--drop-headers")
+    assert sources.stored(6, "topic, payload::text")[4:] == [("mended", "3"), ("mended", "4")]
 
 
 def test_an_amqp_header_that_python_cannot_hold_does_not_block_the_queue(sources, queue, monkeypatch):
