@@ -79,9 +79,8 @@ def main():
             for (side, rows), found in times.items():
                 found.append(microseconds_a_row(conn, SIDES[side], rows, 1000 if rows == 1 else 2))
         for side in SIDES:
-            print(
-                f"{side:28}{statistics.median(times[side, 1]):12.0f}{statistics.median(times[side, 1000]):16.0f}"
-            )
+            alone, together = (statistics.median(times[side, rows]) for rows in (1, 1000))
+            print(f"{side:28}{alone:12.0f}{together:16.0f}")
 
 
 if __name__ == "__main__":

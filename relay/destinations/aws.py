@@ -13,7 +13,8 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 from boto3.session import Session
 from botocore.config import Config
-from botocore.exceptions import BotoCoreError, ClientError
+from botocore.exceptions import BotoCoreError, ClientError, HTTPClientError
+from botocore.exceptions import ConnectionError as NotConnected
 
 from pool import Secret
 from relay.destinations.batches import within
@@ -127,32 +128,38 @@ class AwsBroker(Broker):
     def configure(self, address: str, options: Any) -> None:
         self.target = self.parse(address)
         self.place = f"{self.title} {self.target.name}"
+        self.client: Any = None
 
     async def connect(self) -> Link:
         link = _Calls(self)
         async with connecting(self.place, self.patience, BotoCoreError, ClientError):
-            try:
-                await asyncio.get_running_loop().run_in_executor(link.threads, link.connect)
-            except BaseException:
-                await link.close()
-                raise
+            link.call = await asyncio.get_running_loop().run_in_executor(link.threads, self._connect)
         return link
+
+    async def close(self) -> None:
+        await super().close()
+        if self.client:
+            self.client.close()
+
+    def _connect(self) -> Call:
+        self.client = client = self.client or make_client(
+            self.service, self.target.region, self.options, connect=self.patience, read=self.route.timeout
+        )
+        try:
+            return self.find_target(client)
+        except (BotoCoreError, ClientError) as error:
+            if not isinstance(error, NotConnected | HTTPClientError):
+                self.client = None  # boto3 looks for credentials only when it makes a client
+            raise
 
 
 class _Calls(Link):
-    """Has a client of its own, since boto3 looks for credentials only when it makes one."""
+    call: Call
 
     def __init__(self, broker: AwsBroker) -> None:
         super().__init__()
         self.threads = ThreadPoolExecutor(THREADS, thread_name_prefix="relay-aws")
         self._broker = broker
-        self._client: Any = None
-
-    def connect(self) -> None:
-        broker = self._broker
-        seconds = {"connect": broker.patience, "read": broker.route.timeout}
-        self._client = make_client(broker.service, broker.target.region, broker.options, **seconds)
-        self._call = broker.find_target(self._client)
 
     async def publish(self, messages: Sequence[Message], answers: Answers) -> None:
         broker, entries = self._broker, []
@@ -171,12 +178,10 @@ class _Calls(Link):
 
     async def close(self) -> None:
         self.threads.shutdown(wait=False, cancel_futures=True)
-        if self._client:
-            self._client.close()
 
     async def _send(self, entries: dict[int, Entry], answers: Answers) -> None:
         place, indexes = self._broker.place, list(entries)
-        call = partial(self._call, [entry.fields for entry in entries.values()])
+        call = partial(self.call, [entry.fields for entry in entries.values()])
         try:
             errors = await asyncio.get_running_loop().run_in_executor(self.threads, call)
         except BotoCoreError as error:
@@ -186,7 +191,8 @@ class _Calls(Link):
             for index in indexes:
                 answers.give(index, failure)
             if isinstance(failure, Unreachable) and not _is_throttling(str(failure)):
-                self.lose(Lost(str(failure)))  # the next link finds the target and the credentials afresh
+                self._broker.client = None  # so that the next link finds the credentials afresh
+                self.lose(failure)
         else:
             for n, refused in errors.items():
                 answers.give(indexes[n], refused and _refusal(place, *refused))

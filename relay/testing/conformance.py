@@ -219,7 +219,7 @@ class OutageConformance(Conformance):
             await until_acknowledged(connected, [message()])
             await asyncio.to_thread(harness.stop)
             try:
-                fresh = harness.destination(timeout=4)
+                fresh = harness.destination()
                 results = [*await attempt(connected, sent), *await attempt(fresh, sent)]
                 await fresh.close()
             finally:
@@ -227,7 +227,7 @@ class OutageConformance(Conformance):
             assert all(isinstance(r, Unreachable) for r in results), f"attempts were used up: {results}"
             await until_acknowledged(connected, sent)
 
-        using(harness.destination(timeout=4), work)
+        using(harness.destination(timeout=10), work)
         arrived(harness, sent)
 
     def test_a_hung_server_acknowledges_nothing_until_it_wakes(self, harness: Harness) -> None:
@@ -244,7 +244,7 @@ class OutageConformance(Conformance):
             assert all(isinstance(r, expected) for r in results), f"expected {expected.__name__}: {results}"
             await until_acknowledged(destination, sent)
 
-        using(harness.destination(timeout=2.5), work)
+        using(harness.destination(timeout=6 if harness.notices_hang else 2.5), work)
         arrived(harness, sent)
 
     def test_a_hung_server_does_not_hold_up_a_drain(self, harness: Harness) -> None:

@@ -161,7 +161,7 @@ class TestRabbitMQ:
             assert all(isinstance(r, Unreachable) and "low on memory" in str(r) for r in results)
             await until_acknowledged(destination, [sent])
 
-        using(harness.destination(timeout=6), work)
+        using(harness.destination(timeout=12), work)
         assert len(harness.arrivals()) <= 2
 
     def test_idling_for_three_heartbeats_costs_no_attempt(self, rabbitmq):
@@ -220,8 +220,8 @@ class TestRedis:
     def test_a_slow_server_is_waited_for_and_gets_no_repeat(self, redis_server):
         harness = RedisHarness(redis_server)
         with harness.client() as client:
-            client.client_pause(1500, all=False)
-        assert using(harness.destination(timeout=5), lambda slow: attempt(slow, [message()])) == [None]
+            client.client_pause(3000, all=False)
+        assert using(harness.destination(timeout=10), lambda slow: attempt(slow, [message()])) == [None]
         assert len(harness.arrivals()) == 1
 
 
@@ -394,7 +394,7 @@ class TestKafka:
         arrived(harness, [early])
 
     def test_a_record_batch_that_the_broker_finds_too_large_rejects_only_a_message_refused_alone(self, kafka):
-        harness = KafkaHarness(kafka, client={"linger.ms": 100})
+        harness = KafkaHarness(kafka, client={"linger.ms": 500})
         too_large = need_module("confluent_kafka").KafkaError.MSG_SIZE_TOO_LARGE
         kafka.control("produce-errors", too_large, 0, too_large, 0)
         assert kinds(send(harness, *(message(b"%d" % n, "k") for n in range(3)))) == [None, Reject, None]

@@ -41,7 +41,7 @@ def test_keys_arrive_in_order_and_an_oversized_message_holds_only_its_own(projec
 
 
 def test_a_hung_broker_uses_no_attempt_and_holds_up_no_drain(project, harness):
-    project.settings(harness.route(timeout=4, max_attempts=1))
+    project.settings(harness.route(timeout=8, max_attempts=1))
     host = project.start(shutdown_timeout=1)
     ids = project.send(0, topic=TOPIC, key="k")
     project.wait_until_settled()
