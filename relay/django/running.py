@@ -32,7 +32,7 @@ class TaskFailed(Exception):
     """Carries the last attempt's traceback into Django's log, and so to ADMINS."""
 
 
-class Runner:
+class TaskHandler:
     def __init__(self, backend: RelayBackend) -> None:
         self._backend = backend
         self._sender = type(backend)
@@ -82,13 +82,13 @@ class Runner:
 
 
 def add_routes(app: App, backend: RelayBackend) -> None:
-    runner = Runner(backend)
+    handler = TaskHandler(backend)
 
     def add(topic: str, name: str, options: dict[str, Any]) -> None:
-        run = runner.run_tracked if options.get("track", True) else runner.run
+        run = handler.run_tracked if options.get("track", True) else handler.run
         options = {"name": name} | options
         app.handler(topic, **options)(run)
-        app.after_dead(options["name"])(runner.signal_failure)
+        app.after_dead(options["name"])(handler.signal_failure)
 
     for queue in sorted(backend.queues):
         add(backend.topic(queue), backend.route_name(queue), backend.options)

@@ -38,6 +38,8 @@ class Schedule:
         self.name = name
         self.topic = default_topic(name) if options.topic is None else options.topic
         self._options = options
+        if not isinstance(options.overlap, bool):
+            raise ValueError("overlap must be true or false")
         self.overlap = options.overlap
         self.timing = timing(options.cron, options.every, options.timezone)
         self._sample = self.message(datetime(2000, 1, 1, microsecond=1, tzinfo=UTC)).columns()

@@ -78,7 +78,7 @@ class Schedules:
             next_at |= await self._fire([mine[name] for name in due], stored, now)
 
         waits = [(moment - now).total_seconds() for moment in next_at.values()]
-        longest = LOOK_AGAIN if len(stored) >= MOST_READ else LOOK_EVERY
+        longest = LOOK_AGAIN if len(stored) - len(self._schedules) >= MOST_READ else LOOK_EVERY
         self.due = read_at + min([longest, *(wait if wait > 0 else LOOK_AGAIN for wait in waits)])
 
     async def _added(self, stored: dict[str, Stored]) -> dict[str, "Schedule"]:

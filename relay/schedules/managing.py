@@ -1,6 +1,7 @@
 """Changes schedules at run time, in the caller's own transaction. Hosts notice within a second."""
 
 from collections.abc import Mapping
+from datetime import tzinfo
 from typing import Any, TypedDict, Unpack
 
 import orjson
@@ -18,7 +19,7 @@ class Definition(TypedDict, total=False):
 
     cron: str | None
     every: Delay | None
-    timezone: str | None
+    timezone: str | tzinfo | None
     topic: str | None
     payload: object
     key: Key | None
@@ -90,6 +91,7 @@ def _store(name: str, given: Mapping[str, Any], schema: str | None) -> tuple[Sta
     stored_as: dict[str, Any] = {
         "every": seconds,
         "expires_in": seconds,
+        "timezone": str,
         "key": key_text,
         "tenant": lambda tenant: name_text(tenant, "tenant"),
         "headers": dict,

@@ -80,6 +80,7 @@ async def test_a_bad_definition_is_refused_or_reported_and_stops_no_other(start,
     for bad, why in [
         ({"cron": "61 * * * *"}, "bad minute"),
         ({}, "either cron"),
+        ({"every": 1, "overlap": "skip"}, "true or false"),
         ({"every": 1, "topic": ""}, "empty"),
     ]:
         with pytest.raises(relay.InvalidMessage, match=why):
