@@ -1,7 +1,6 @@
 """Records a worker's attempts, many in one statement."""
 
 import asyncio
-from contextlib import suppress
 from time import monotonic
 
 import orjson
@@ -25,6 +24,7 @@ class Attempts:
         self._link = link
         self._unrecorded: list[Attempt] = []
         self._recording: asyncio.Task[None] | None = None
+        self._closing = False
 
     def add(self, attempt: Attempt) -> None:
         self._unrecorded.append(attempt)
@@ -32,10 +32,12 @@ class Attempts:
             self._recording = asyncio.create_task(self._keep_recording())
 
     async def close(self) -> None:
-        if self._recording:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._recording, 2)
-        self._recording = None
+        self._closing = True
+        try:
+            if self._recording:
+                await self._recording
+        finally:
+            self._closing = False
 
     async def _keep_recording(self) -> None:
         try:
@@ -44,6 +46,8 @@ class Attempts:
                 try:
                     await self._record(self._unrecorded[:STEP])
                 except Unreachable as error:
+                    if self._closing:
+                        return
                     if len(self._unrecorded) > MOST_UNRECORDED:
                         del self._unrecorded[:-MOST_UNRECORDED]
                         cause = f"Attempts are going unrecorded: {error}"

@@ -2,7 +2,6 @@
 
 import random
 import re
-from contextlib import suppress
 from http import HTTPStatus
 from time import monotonic
 
@@ -160,13 +159,14 @@ class Delivery(Destination):
     async def _fail(
         self, endpoint: Endpoint, copy: Message, status: int | None, error: Exception, text: str
     ) -> None:
+        """The message keeps its slot during the report, so no claim comes between a failure and its hold."""
         health = endpoint.health
         if not is_about_the_message(error):
             health.fail(error, copy.attempt, self.route, monotonic(), random.random())
-            await self._report(endpoint, text, gone=status == HTTPStatus.GONE)
+            await self._directory.report(endpoint, text, gone=status == HTTPStatus.GONE)
         elif endpoint.has_one_key:  # all its other messages wait behind this one
             health.failing = True
-            await self._report(endpoint, text)
+            await self._directory.report(endpoint, text)
         elif health.failing:
             await self._succeed(endpoint)
         if status == HTTPStatus.GONE:
@@ -176,12 +176,7 @@ class Delivery(Destination):
 
     async def _succeed(self, endpoint: Endpoint) -> None:
         endpoint.health.succeed()
-        await self._report(endpoint, None)
-
-    async def _report(self, endpoint: Endpoint, error: str | None, *, gone: bool = False) -> None:
-        """The message keeps its slot meanwhile, so that no claim comes between a failure and its hold."""
-        with suppress(Unreachable):  # the next attempt reports again
-            await self._directory.report(endpoint, error, gone=gone)
+        await self._directory.report(endpoint, None)
 
     def _keyring(self) -> Keyring:
         return Keyring(current(self.options).encryption_key)

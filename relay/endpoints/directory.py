@@ -1,6 +1,8 @@
 """What a worker knows of endpoints: it looks them up, and reports their health, many at a time."""
 
+import asyncio
 import logging
+from contextlib import suppress
 from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any
@@ -11,12 +13,15 @@ from relay.destinations.http import Origin
 from relay.destinations.webhook import Requests
 from relay.endpoints.health import Health
 from relay.endpoints.link import Batcher, Link
+from relay.errors import Unreachable
 from relay.message import Message
 
 log = logging.getLogger("relay")
 
 FRESH_FOR = 0.25
 MOST_KNOWN = 20_000
+REPORT_PAUSES = 0, 0.005, 0.02, 0.1, 0.3
+LONGEST_UNREPORTED_HOLD = 5.0
 
 
 def log_disabled(id: str, reason: str) -> None:
@@ -42,8 +47,9 @@ class Endpoint:
     disabled: bool = False
     has_one_key: bool = False
     health: Health = field(default_factory=Health)
+    unreported: tuple[str | None, bool] | None = None
+    """What the database has yet to be told: the latest attempt's error, and whether the endpoint is gone."""
     unreported_hold: float = 0.0
-    """A hold that the database has not taken, because an application's transaction has the row."""
     fresh_until: float = 0.0
     fresh_upto: int = 0
     """The end of the log when it was looked up."""
@@ -57,7 +63,7 @@ class Directory:
         self._known: dict[str, Endpoint] = {}
         self._look_ups = Batcher[None](self._look_up)
         self._secrets = Batcher[bytes](self._give_secrets)
-        self._reports = Batcher[tuple[Endpoint, str | None, bool]](self._report)
+        self._reports = Batcher[Endpoint](self._report)
 
     def if_fresh(self, id: str, copy: Message, now: float) -> Endpoint | None:
         """Only ever an enabled endpoint that is doing well."""
@@ -74,9 +80,19 @@ class Directory:
         await self._secrets.add(id, sealed)
 
     async def report(self, endpoint: Endpoint, error: str | None, *, gone: bool = False) -> None:
+        """Another worker may have the row for a moment. An application may have it for long."""
         endpoint.fresh_until = 0.0
         endpoint.unreported_hold = endpoint.health.held_until
-        await self._reports.add(f"{endpoint.id} {gone}", (endpoint, error, gone))
+        endpoint.unreported = error, gone or bool(endpoint.unreported and endpoint.unreported[1])
+        with suppress(Unreachable):
+            for pause in REPORT_PAUSES:
+                await asyncio.sleep(pause)
+                await self._reports.add(endpoint.id, endpoint)
+                if not endpoint.unreported:
+                    return
+        # The next attempt reports again. A hold that only this worker knows of, nobody could lift.
+        endpoint.unreported = None
+        endpoint.unreported_hold = min(endpoint.unreported_hold, monotonic() + LONGEST_UNREPORTED_HOLD)
 
     def close(self) -> None:
         for batcher in self._look_ups, self._secrets, self._reports:
@@ -97,19 +113,19 @@ class Directory:
     async def _give_secrets(self, sealed: dict[str, bytes]) -> None:
         await self.link.run("endpoints_first_secrets", list(sealed), [each.hex() for each in sealed.values()])
 
-    async def _report(self, reports: dict[str, tuple[Endpoint, str | None, bool]]) -> None:
-        now, holds = monotonic(), {each.id: each.unreported_hold for each, _, _ in reports.values()}
+    async def _report(self, endpoints: dict[str, Endpoint]) -> None:
+        now, told = monotonic(), {id: each.unreported for id, each in endpoints.items() if each.unreported}
         news = [
-            {"id": endpoint.id, "url": endpoint.url, "error": error, "gone": gone}
-            | {"backoffs": endpoint.health.backoffs, "hold": max(holds[endpoint.id] - now, 0.0)}
-            for endpoint, error, gone in reports.values()
+            {"id": id, "url": endpoints[id].url, "error": error, "gone": gone}
+            | {"backoffs": endpoints[id].health.backoffs, "hold": max(endpoints[id].unreported_hold - now, 0)}
+            for id, (error, gone) in told.items()
         ]
-        taken = {id for (id,) in await self.link.run("endpoints_report", orjson.dumps(news), briefly=True)}
-        for endpoint, _, gone in reports.values():
-            if endpoint.id in taken and endpoint.unreported_hold == holds[endpoint.id]:
-                endpoint.unreported_hold = 0.0
-            if endpoint.id in taken and gone:
-                log_disabled(endpoint.id, "it answered 410 Gone")
+        [(locked, disabled)] = await self.link.run("endpoints_report", orjson.dumps(news), briefly=True)
+        for id in told.keys() - set(locked):
+            if endpoints[id].unreported is told[id]:  # else there is newer news
+                endpoints[id].unreported, endpoints[id].unreported_hold = None, 0.0
+        for id in disabled:
+            log_disabled(id, "it answered 410 Gone")
 
 
 def _refresh(endpoint: Endpoint, facts: list[Any], began: float) -> None:
@@ -117,9 +133,9 @@ def _refresh(endpoint: Endpoint, facts: list[Any], began: float) -> None:
     endpoint.disabled, endpoint.has_one_key, failing, backoffs, held_for, endpoint.fresh_upto, *sealed = facts
     if sealed != endpoint.sealed:
         endpoint.sealed, endpoint.prepared = sealed, None
-    if endpoint.unreported_hold <= began:
+    if not endpoint.unreported and endpoint.unreported_hold <= began:
         health.failing, health.backoffs = failing, backoffs
         health.strikes *= failing
     health.held_until = max(began + held_for if held_for > 0 else 0.0, endpoint.unreported_hold)
-    is_well = not (endpoint.disabled or health.failing or health.held_until > began)
+    is_well = not (endpoint.disabled or endpoint.unreported or health.failing or health.held_until > began)
     endpoint.fresh_until = began + FRESH_FOR if is_well else 0.0

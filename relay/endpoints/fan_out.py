@@ -31,8 +31,7 @@ class FanOut(Destination):
         self._warned: set[str] = set()
 
     async def send_batch(self, messages: Sequence[Message]) -> Sequence[BaseException | None]:
-        shares = Counter(message.tenant for message in messages)
-        seqs = [message.seq for message in sorted(messages, key=lambda message: shares[message.tenant])]
+        seqs = [message.seq for message in _small_tenants_first(messages)]
         done, at_endpoint, turn_ends = 0, None, monotonic() + TURN
         rest: Exception = Interrupted()
         try:
@@ -61,3 +60,10 @@ class FanOut(Destination):
                     topic,
                     extra={"event": "endpoint.no_tenant", "route": self.name, "topic": topic},
                 )
+
+
+def _small_tenants_first(messages: Sequence[Message]) -> list[Message]:
+    """A key's messages stay in their order, even if they have several tenants."""
+    shares = Counter(message.tenant for message in messages)
+    of_key = {message.key: shares[message.tenant] for message in messages if message.key is not None}
+    return sorted(messages, key=lambda m: shares[m.tenant] if m.key is None else of_key[m.key])

@@ -66,14 +66,14 @@ class Endpoints:
         limit: int | None = None,
         offset: int = 0,
     ) -> list[Row]:
-        """Those in trouble first. Each `url` is masked, since a path is often a credential."""
+        """Those in trouble first. Outside a tenant's view each `url` is masked: it may be a credential."""
         if state not in (None, *STATES):
             raise RelayError(f"state must be one of: {', '.join(STATES)}.")
         with self._open() as session:
             rows = session.rows(
                 "endpoints_list", None, route, self._own(tenant), state, search, limit, offset
             )
-        return [row | {"url": mask(row["url"])} for row in rows]
+        return rows if self._tenant else [row | {"url": mask(row["url"])} for row in rows]
 
     def route(self, name: str | None = None) -> str:
         """The route that `add` would use. It refuses a name that does not deliver to endpoints."""

@@ -16,7 +16,7 @@ WHERE id = ANY(ARRAY(
     SELECT id FROM {schema}.endpoint WHERE id = ANY($1::uuid[]) AND sealed_secret IS NULL FOR NO KEY UPDATE SKIP LOCKED));
 
 -- name: endpoints_report
-SELECT {schema}.report_endpoints($1::json);
+SELECT * FROM {schema}.report_endpoints($1::json);
 
 -- name: endpoints_record
 SELECT {schema}.record_attempts($1, $2, $3, $4, $5, $6, $7, $8);

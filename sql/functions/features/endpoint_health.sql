@@ -40,8 +40,9 @@ BEGIN
     FROM route WHERE EXISTS (SELECT FROM unnest(likes) pattern WHERE pattern ^@ 'relay.' AND its_topic LIKE pattern);
 END $$;
 
--- Records a JSON array of news, at most one for each endpoint. Returns the endpoints that it was true of.
-CREATE OR REPLACE FUNCTION {schema}.report_endpoints(reports json) RETURNS SETOF text
+-- Records a JSON array of news, at most one for each endpoint. Returns those that it passed over for being
+-- `locked`, and those that it has `disabled`.
+CREATE OR REPLACE FUNCTION {schema}.report_endpoints(reports json, OUT locked text[], OUT disabled text[])
 LANGUAGE plpgsql {pinned} AS $$
 DECLARE
     moment timestamptz := clock_timestamp();
@@ -49,12 +50,16 @@ DECLARE
     was endpoint;
     e endpoint;
 BEGIN
+    locked := '{}';
+    disabled := '{}';
     FOR news IN SELECT * FROM json_to_recordset(reports)
         AS (id uuid, url text, error text, backoffs integer, hold float8, gone boolean)
     LOOP
-        SELECT * INTO was FROM endpoint WHERE id = news.id AND url = news.url AND disabled_at IS NULL
-        FOR NO KEY UPDATE SKIP LOCKED;
-        CONTINUE WHEN NOT FOUND;
+        SELECT * INTO was FROM endpoint WHERE id = news.id FOR NO KEY UPDATE SKIP LOCKED;
+        IF NOT FOUND THEN
+            locked := locked || ARRAY(SELECT id::text FROM endpoint WHERE id = news.id);
+        END IF;
+        CONTINUE WHEN was.url IS DISTINCT FROM news.url OR was.disabled_at IS NOT NULL;
         -- A success ends no hold, since its request may have left before the one that was told to wait.
         UPDATE endpoint SET last_error = news.error, backoffs = news.backoffs,
             held_until = greatest(held_until, moment + make_interval(secs => nullif(news.hold, 0))),
@@ -66,10 +71,10 @@ BEGIN
             UPDATE endpoint SET disabled_at = moment, disabled_reason = 'it answered 410 Gone'
             WHERE id = news.id RETURNING * INTO e;
             PERFORM tell_of_endpoint(e, 'disabled');
+            disabled := disabled || e.id::text;
         ELSIF was.told_of_failing AND NOT e.told_of_failing THEN
             PERFORM tell_of_endpoint(e, 'recovered');
         END IF;
-        RETURN NEXT news.id::text;
     END LOOP;
 END $$;
 
@@ -94,6 +99,7 @@ BEGIN
     FOR e IN
         SELECT * FROM endpoint WHERE route = route_name AND disabled_at IS NULL AND failing_since <= now() - patience
             AND (last_failure_at >= failing_since + patience OR is_held(endpoint))
+            AND (told_of_failing OR notify_after >= disable_after)
         LIMIT 200 FOR NO KEY UPDATE SKIP LOCKED
     LOOP
         UPDATE endpoint SET disabled_at = now(), disabled_reason = reason WHERE id = e.id RETURNING * INTO e;

@@ -1,6 +1,7 @@
 """The client against servers that misbehave, on the loop that workers use."""
 
 import asyncio
+import select
 import socket
 import threading
 import time
@@ -291,6 +292,32 @@ def test_the_address_check_runs_before_any_connection(receiver):
     seen = []
     assert run(lambda post: post(receiver.url), check_address=seen.append)[0] == 200
     assert seen == [ip_address(HOST)]
+
+
+def test_the_addresses_that_were_checked_are_the_ones_dialled_and_one_bad_one_refuses_all(receiver):
+    def refuse(address):
+        if address != ip_address(HOST):
+            raise Unreachable("private")
+
+    async def look_up(host):
+        return next(answers)
+
+    with socket.create_server(("127.0.0.2", receiver.port)) as inner:
+        answers, url = iter([[HOST], [HOST, "127.0.0.2"]]), f"http://localhost:{receiver.port}"
+        assert run(lambda post: post(url), check_address=refuse, look_up=look_up)[0] == 200
+        with pytest.raises(Unreachable, match="private"):
+            run(lambda post: post(url), check_address=refuse, look_up=look_up)
+        assert select.select([inner], [], [], 0)[0] == [] and len(receiver.connections) == 1
+
+
+def test_a_reply_timeout_ends_each_request_that_hangs(receiver):
+    async def work(post):
+        first = asyncio.create_task(post(receiver.url))
+        await until(lambda: receiver.connections)
+        return await asyncio.gather(first, post(receiver.url), return_exceptions=True)
+
+    receiver.awake.clear()
+    assert ["did not answer within" in str(error) for error in run(work, reply_timeout=0.2)] == [True] * 2
 
 
 def test_idle_connections_are_bounded_across_origins():

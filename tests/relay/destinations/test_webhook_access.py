@@ -4,9 +4,11 @@ import asyncio
 import json
 import os
 from base64 import b64encode
+from contextlib import suppress
 from urllib.parse import parse_qs
 
 import pytest
+import standardwebhooks
 
 from relay.destinations.http import Origin, Proxy
 from relay.destinations.webhook import Webhook, WebhookOptions, oauth
@@ -16,6 +18,8 @@ from relay.options import RouteOptions
 from relay.testing.conformance import attempt, message, using
 from tests.support.brokers import HOST, Certificates
 from tests.support.receiver import Receiver, reply
+
+NAMES = "slow", "down"
 
 
 @pytest.fixture(autouse=True)
@@ -148,3 +152,55 @@ def test_with_no_token_nothing_is_sent_and_no_attempt_is_used(issuer, receiver, 
     [result] = send(receiver.url, oauth2=issuer.options)
     assert isinstance(result, Unreachable) and said in str(result) and "hush" not in str(result)
     assert not receiver.requests
+
+
+def test_a_running_host_follows_the_files_of_its_secret_and_headers(project, receiver):
+    secrets = [f"whsec_{b64encode(letter * 32).decode()}" for letter in (b"a", b"b")]
+
+    def verifies(secret):
+        count = len(receiver.requests)
+        project.send(1)
+        project.wait_until(lambda: len(receiver.requests) > count)
+        request = receiver.requests[-1]
+        with suppress(standardwebhooks.WebhookVerificationError):
+            standardwebhooks.Webhook(secret).verify(request.body, dict(request.headers))
+            return request.headers["x-key"]
+        return None
+
+    def write(name, text):
+        project.write("next", text)
+        (project.folder / "next").replace(project.folder / name)
+
+    project.settings(
+        f'[routes.hook]\nto = "{receiver.url}"\nsecret_file = "secret"\nheaders.x-key = "${{KEY}}"'
+    )
+    write("secret", f"{secrets[0]}\r\n")
+    write(".env", "KEY=first-key")
+    host = project.start()
+    assert verifies(secrets[0]) == "first-key"
+    write("secret", secrets[1])
+    write(".env", "KEY=second-key")
+    project.wait_until(lambda: verifies(secrets[1]) == "second-key")
+    write("secret", "not a secret!")
+    project.wait_until(lambda: verifies(secrets[1]) and "must be whsec_" in host.log)
+    assert verifies(secrets[1]) == "second-key" and not any(secret in host.log for secret in secrets)
+
+
+def test_a_receiver_that_asks_for_a_rest_or_fails_every_key_is_left_alone(project, receiver):
+    receiver.answer = lambda request: (
+        reply(429, "retry-after: 600") if request.path == "/slow" else reply(503)
+    )
+    routes = [
+        f'[routes.{name}]\nto = "{receiver.url}/{name}"\nconcurrency = 4\nbackoff = 600' for name in NAMES
+    ]
+    project.settings("\n".join(routes))
+    project.db.execute(
+        "INSERT INTO relay.outbox (topic, key, payload) SELECT 't', n, '1' FROM generate_series(1, 300) n"
+    )
+    host = project.start()
+    project.wait_until(
+        lambda: project.count("route WHERE slowed_until > now()") and host.events("route.failing")
+    )
+    assert host.stop() == 0
+    assert all(0 < [each.path for each in receiver.requests].count(f"/{name}") < 100 for name in NAMES)
+    assert project.count("run JOIN relay.route ON route = id WHERE name = 'slow' AND attempts > 0") == 0

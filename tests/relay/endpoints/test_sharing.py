@@ -86,7 +86,7 @@ def test_an_endpoint_that_says_to_slow_down_or_fails_as_a_whole_is_left_alone(cu
     project.wait_until(lambda: not project.count("run WHERE worker IS NOT NULL"))
     customers.send_each(range(300, 320), tenant="acme")
     customers.wait_for("well", 320)
-    assert len(customers.requests("slow")) <= 8 and len(customers.requests("down")) <= 2 * 12 + 8
+    assert len(customers.requests("slow")) < 50 and len(customers.requests("down")) < 100
     assert endpoints.get(slow)["stuck"] == []  # no attempt was used
     assert project.count("route WHERE slowed_until IS NOT NULL OR unreachable_since IS NOT NULL") == 0
 

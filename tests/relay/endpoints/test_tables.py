@@ -75,7 +75,7 @@ def test_the_relay_waits_for_nothing_that_an_application_s_transaction_holds(cus
         db.execute("SET lock_timeout = '1ms'")
         customers.send(2)
         customers.fan_out()
-        assert db.execute("SELECT relay.report_endpoints(%s)", [news]).fetchall() == []
+        assert db.execute("SELECT * FROM relay.report_endpoints(%s)", [news]).fetchall() == [([str(id)], [])]
         db.execute("SELECT relay.tend_endpoint(%s, 10) FROM generate_series(1, 3)", [id])
         db.execute("SELECT relay.review_endpoints('customers', 0, 0, '')")
         db.execute("SELECT relay.prune_endpoints('customers', 0, 5000, %s)", [FIRST_ID])
