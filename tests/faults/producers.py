@@ -26,7 +26,7 @@ FROM json_to_recordset(%s::json)
 
 
 class Producers:
-    """`seconds_left()` sets their pace, so that messages flow for as long as faults do."""
+    """`seconds_left()` sets their pace, so that messages flow for as long as faults do, however few are left."""
 
     def __init__(self, url, path, seed, messages, seconds_left, note_harm):
         self._note_harm = note_harm
@@ -66,12 +66,15 @@ class Producers:
     def _connect(self):
         return psycopg.connect(self._url, application_name="producer", client_encoding="utf8")
 
+    def _goes_on(self):
+        return self.left > 0 or self._seconds_left() > 0
+
     def _produce(self, number):
         chance = random.Random(f"{self._seed} {number}")
-        while self.left > 0 and not self._ending.wait(0.05):
+        while self._goes_on() and not self._ending.wait(0.05):
             try:
                 with self._connect() as conn:
-                    while self.left > 0 and not self._ending.wait(chance.uniform(0, 2 * PAUSE)):
+                    while self._goes_on() and not self._ending.wait(chance.uniform(0, 2 * PAUSE)):
                         linger = chance.uniform(0.1, 1.5) if chance.random() < 0.03 else 0
                         self._transact(conn, self._batch(chance), linger, roll_back=chance.random() < 0.05)
             except psycopg.errors.DeadlockDetected:
@@ -81,7 +84,7 @@ class Producers:
 
     def _batch(self, chance):
         mean = 1.5 * self.left / max(self._seconds_left(), 1) * PAUSE / PRODUCERS
-        size = min(round(chance.expovariate(1 / max(mean, 1))), self.left - 1, 5000)
+        size = min(round(chance.expovariate(1 / max(mean, 3))), 5000)
         topics = chance.choices(list(TOPICS), list(TOPICS.values()), k=size)
         batch = [self._message(chance, topic, keyed=chance.random() < 0.8) for topic in topics]
         return [*batch, self._message(chance, "job", keyed=False)]

@@ -64,7 +64,8 @@ def run(folder, *, seed, messages, faults, hosts, duration, slack, only=(), prog
         began, gap = time.monotonic(), duration / max(faults, 1)
 
         def seconds_left():
-            return max(began + duration - time.monotonic(), len(steps) * gap + len(under_way))
+            slow = sum(step.alone for step in steps) * 3 * CALM + len(under_way)
+            return max(began + duration - time.monotonic(), len(steps) * gap + slow)
 
         url = world.url_for("shop", world.producers_link)
         world.producers = producers.Producers(
@@ -79,7 +80,8 @@ def run(folder, *, seed, messages, faults, hosts, duration, slack, only=(), prog
                 while len(under_way) >= (1 if steps[0].alone else MOST_AT_ONCE):
                     under_way = _reap(under_way)
                 if steps[0].alone:
-                    _inject_alone(world, steps.pop(0))
+                    _inject_alone(world, steps[0])
+                    steps.pop(0)
                 else:
                     under_way.add(threads.submit(_inject, world, steps.pop(0)))
                 if (faults - len(steps)) % 50 == 0:
