@@ -26,7 +26,7 @@ FROM json_to_recordset(%s::json)
 
 
 class Producers:
-    """`seconds_left()` sets their pace, so that messages flow for as long as faults do, however few are left."""
+    """`seconds_left()` sets their pace, so that messages flow for as long as faults do."""
 
     def __init__(self, url, path, seed, messages, seconds_left, note_harm):
         self._note_harm = note_harm

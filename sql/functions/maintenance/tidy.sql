@@ -24,7 +24,8 @@ BEGIN
         EXIT WHEN NOT EXISTS (SELECT FROM runs_of(its.id, its.epoch));
     END LOOP;
     DELETE FROM ticket WHERE route = its.id AND epoch = its.epoch; -- moving the runs has made new ones
-    UPDATE route SET epoch = its.epoch + 1, epoch_seq = pg_sequence_last_value('last_seq') WHERE id = its.id;
+    UPDATE route SET epoch = its.epoch + 1, epoch_seq = coalesce(pg_sequence_last_value('last_seq'), 0), epoch_at = now()
+    WHERE id = its.id;
     RETURN moved;
 END $$;
 
@@ -51,11 +52,20 @@ DECLARE
     logged bigint := coalesce(pg_sequence_last_value('last_seq'), 0);
     mark outbox_floor := (SELECT f FROM outbox_floor f);
     restarted boolean := last_position() < mark.candidate - 1 OR logged < mark.candidate_seq;
+    slices integer := (SELECT count(*) / 50 + 1 FROM route);
+    worth jsonb;
 BEGIN
     -- The worker that reported an outage cannot see it end if others deliver all that was waiting.
     UPDATE route r SET unreachable_since = NULL WHERE unreachable_since IS NOT NULL
         AND NOT EXISTS (SELECT FROM runs_of(r.id, r.epoch) WHERE due <= now() OFFSET 0);
-    IF NOT restarted AND NOT EXISTS (SELECT FROM route WHERE epoch_seq <= logged - after)
+    -- Dead entries that an old snapshot keeps cost every poll and claim. The more of them, and the longer,
+    -- the more runs are worth moving. Each call looks at up to 50 routes.
+    SELECT jsonb_object_agg(id, least(dead * greatest(date_part('epoch', now() - epoch_at), 1), 20000)::integer) INTO worth
+    FROM (
+        SELECT id, epoch_at, entries_in_the_way(route) AS dead FROM route
+        WHERE id % slices = date_part('epoch', now())::bigint % slices OFFSET 0
+    ) looked_at WHERE dead >= 50;
+    IF NOT restarted AND worth IS NULL AND NOT EXISTS (SELECT FROM route WHERE epoch_seq <= logged - after)
         AND last_position() - (SELECT ready FROM floors()) <= after AND logged - mark.floor_seq <= after THEN
         RETURN;
     END IF;
@@ -67,10 +77,9 @@ BEGIN
         RETURN;
     END IF;
     PERFORM raise_floors();
-    FOR its IN SELECT * FROM route WHERE epoch_seq <= logged - after ORDER BY id LOOP
+    FOR its IN SELECT * FROM route WHERE epoch_seq <= logged - after OR worth ? id::text ORDER BY id LOOP
         EXIT WHEN budget < 0;
-        -- Many runs are worth moving only once an old snapshot has left as many dead entries before them.
-        budget := budget - renew_epoch(its, greatest(budget, least(entries_in_the_way(its), 20000)::integer));
+        budget := budget - renew_epoch(its, greatest(budget, (worth ->> its.id::text)::integer));
     END LOOP;
 EXCEPTION WHEN lock_not_available THEN
     NULL; -- next time

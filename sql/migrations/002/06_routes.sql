@@ -16,6 +16,7 @@ ALTER TABLE {schema}.heartbeat ADD digests text[] NOT NULL DEFAULT '{}'; -- of t
 
 ALTER TABLE {schema}.route
     ADD definition   jsonb NOT NULL DEFAULT '{}', -- the deployed one, whole; a feature reads its own keys here
+    ADD epoch_at     timestamptz NOT NULL DEFAULT now(), -- when its epoch began
     -- Set while the route is behind. See core/catching_up.sql.
     ADD caught_up_to bigint,
     ADD missed_after bigint; -- intake has passed the route by since this seq

@@ -72,6 +72,19 @@ def test_a_producer_that_the_floors_have_passed_is_not_overtaken(
     assert stage.deliver("all") == [1, 2]
 
 
+def test_dead_entries_are_left_behind_though_no_more_messages_come(stage, db, database_url):
+    db.execute(INSERT.format(KEYED, 1000))
+    stage.intake()
+    tidy(db)
+    epoch = stage.one("SELECT epoch FROM relay.route")
+    with psycopg.connect(database_url) as old:
+        old.isolation_level = psycopg.IsolationLevel.REPEATABLE_READ
+        old.execute("SELECT 1")
+        db.execute("DELETE FROM relay.run")
+        tidy(db)
+    assert stage.one("SELECT epoch FROM relay.route") == epoch + 1
+
+
 def test_a_row_that_was_put_below_a_floor_is_found(stage, db):
     cost_after(stage, DELAYED, 200)
     db.execute(
