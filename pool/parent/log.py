@@ -14,6 +14,8 @@ _writer: threading.Thread | None = None
 
 def flush(timeout: float = 0.5) -> bool:
     """Whether everything logged so far was written in time."""
+    if _writer is None:
+        return True
     written = threading.Event()
     _enqueue(written)
     return written.wait(timeout)

@@ -1,6 +1,8 @@
+import re
 import shlex
 from importlib import resources
 from pathlib import Path
+from sysconfig import get_python_version
 
 import click
 
@@ -26,10 +28,13 @@ def command(folder: Path) -> None:
             raise RelayError(f"{folder} already has {', '.join(taken)}. Choose another folder.")
         (folder / "vendor").mkdir(parents=True)
         wheel = write_wheel(folder / "vendor")
+        values = {
+            "wheel": wheel.name,
+            "name": printable(folder.resolve().name),
+            "python": get_python_version(),
+        }
         for name, text in templates.items():
-            filled = text.replace("{{wheel}}", wheel.name).replace(
-                "{{name}}", printable(folder.resolve().name)
-            )
+            filled = re.sub(r"\{\{(\w+)\}\}", lambda found: values[found[1]], text)
             (folder / name).write_text(filled, encoding="utf-8", newline="\n")
     except OSError as error:
         raise RelayError(f"Cannot write {error.filename or folder}: {error.strerror}.") from None

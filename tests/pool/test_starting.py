@@ -208,3 +208,17 @@ def test_every_public_name_can_be_imported_and_none_is_loaded_unasked(run):
     assert all(getattr(pool, name) for name in pool.__all__)
     code = "import pool, sys; sys.exit(any(name.startswith(('pool.', 'asyncio')) for name in sys.modules))"
     assert run(sys.executable, "-c", code).exit_code() == 0
+
+
+def test_a_service_that_would_do_nothing_is_refused():
+    class Misnamed(pool.BackgroundService):
+        async def execute(self, stopping): ...
+
+    with pytest.raises(pool.StartError, match="Misnamed would do nothing"):
+        pool.Host().service()(Misnamed)
+
+
+def test_gevents_patch_is_named(launch):
+    app = launch("from gevent import monkey\nmonkey.patch_all()\n" + IDLE)
+    assert app.exit_code() == 1
+    assert "gevent monkey-patch" in app.events("host.failed")[0]["message"]

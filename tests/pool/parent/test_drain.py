@@ -156,3 +156,23 @@ def test_no_worker_outlives_a_killed_parent(launch, doing):
     assert app.children()
     app.signal(signal.SIGKILL)
     app.until(app.group_is_gone)
+
+
+@pytest.mark.parametrize(("seconds", "timeout"), [(1.5, 60), (600, 0.5)])
+def test_atexit_work_has_the_rest_of_the_drain_and_is_named_if_it_overruns(launch, seconds, timeout):
+    source = f"""
+    import atexit
+
+    @host.service(per="worker")
+    class Buffers(pool.BackgroundService):
+        def start(self):
+            atexit.register(lambda: (time.sleep({seconds}), say("flushed")))
+    """
+    app = launch(source, shutdown_timeout=timeout)
+    app.wait_for("host.ready")
+    assert app.stop() == 0
+    last_word = app.events("host.stopped")[0]["message"]
+    if seconds < timeout:
+        assert app.events("flushed") and last_word == "Stopped cleanly"
+    else:
+        assert "atexit function overran" in last_word or "had to be killed" in last_word

@@ -1,6 +1,5 @@
 import logging
 import os
-import shutil
 import signal
 import socket
 import subprocess
@@ -16,6 +15,7 @@ import pool
 from pool.lifetime import Event
 from pool.platforms import windows
 from pool.platforms.resources import default_workers
+from tests.support.validators import validator
 
 SERVICE = """
 @host.service(per="worker", spare=True)
@@ -72,19 +72,20 @@ def test_a_unit_keeps_odd_arguments_literal_and_outlasts_the_drain():
         pool.systemd_unit("orders\nUser=root", ["/bin/x"], directory=Path("/srv"))
 
 
-@pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd-analyze")
 def test_systemd_accepts_the_unit(tmp_path):
     unit = tmp_path / "orders.service"
     unit.write_text(
         pool.systemd_unit("orders", [sys.executable, "my app.py"], directory=tmp_path, user="orders")
     )
-    verify = subprocess.run(["systemd-analyze", "verify", "--recursive-errors=no", unit], capture_output=True)
+    verify = subprocess.run(
+        [validator("systemd-analyze"), "verify", "--recursive-errors=no", unit], capture_output=True
+    )
     assert verify.returncode == 0, verify.stderr
 
 
 def test_as_pid_1_it_drains_on_sigterm(launch):
-    unshare = ["unshare", "--pid", "--fork", "--kill-child"]
-    if not shutil.which("unshare") or subprocess.run([*unshare, "true"], capture_output=True).returncode:
+    unshare = [validator("unshare"), "--pid", "--fork", "--kill-child"]
+    if subprocess.run([*unshare, "true"], capture_output=True).returncode:
         pytest.skip("needs the right to make a PID namespace")
     app = launch(SERVICE, prefix=unshare)
     assert app.wait_for("host.ready")[0]["pid"] == 1

@@ -3,9 +3,9 @@
 import json
 import os
 import shlex
-import shutil
 import subprocess
 import sys
+import sysconfig
 import zipfile
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from click.testing import CliRunner
 
 import pool
 from relay.cli import main
+from tests.support.validators import validator
 
 
 @pytest.fixture(autouse=True)
@@ -87,11 +88,37 @@ def test_a_new_project_relays_a_message_as_its_readme_and_procfile_say(folder, e
     (folder / ".env").write_text(f"DATABASE_URL={empty_url}")
     lines = [line.strip() for line in (folder / "README.md").read_text().splitlines()]
     migrate, send, run = [line for line in lines if line.startswith("relay ")]
-    assert (folder / "Procfile").read_text() == f"release: {migrate}\nworker: {run}\n"
+    assert (folder / "Procfile").read_text().endswith(f"release: {migrate}\nworker: {run}\n")
     for line in (migrate, send, f"{run} --until-empty --workers 1"):
         done = python("-m", *shlex.split(line), cwd=folder)
     (record,) = [json.loads(line) for line in done.stderr.splitlines() if ": 12 USD" in line]
     assert record["route"] == "invoices"
+
+
+def test_a_new_project_runs_under_honcho_as_its_readme_says(folder, empty_url):
+    relay("new", ".")
+    (folder / ".env").write_text(f"DATABASE_URL={empty_url}\nRELAY_UNTIL_EMPTY=true\nRELAY_WORKERS=1")
+    lines = [line.strip() for line in (folder / "README.md").read_text().splitlines()]
+    path = sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"]
+    for line in (line for line in lines if line.startswith("honcho ")):
+        done = python("-m", *line.split(), cwd=folder, PATH=path)
+    assert "Stopped cleanly" in done.stdout
+    version = (folder / ".python-version").read_text().strip()
+    assert sys.version.startswith(f"{version}.")
+    assert f"FROM python:{version}-slim" in (folder / "Dockerfile").read_text()
+
+
+@pytest.mark.parametrize(
+    ("file", "launcher"), [("pool.py", "module"), ("pool.py", "script"), ("relay.py", "script")]
+)
+def test_a_projects_own_module_that_hides_ours_is_named_with_the_fix(folder, file, launcher):
+    (folder / file).write_text("size = 5")
+    (folder / "app.py").write_text("import relay\napp = relay.App()")
+    script = Path(sysconfig.get_path("scripts"), "relay")
+    start = ["-m", "relay"] if launcher == "module" else [script]
+    done = subprocess.run([sys.executable, *start, "run", "app:app"], capture_output=True, text=True)
+    assert done.returncode == 1
+    assert f"{folder / file} hides the package" in done.stderr and "Rename it" in done.stderr
 
 
 def test_new_overwrites_nothing(folder):
@@ -118,12 +145,11 @@ def test_the_unit_does_not_run_as_root_by_default():
     assert "DynamicUser=yes" in relay("service", SUDO_USER="root").stdout
 
 
-@pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd-analyze")
 def test_systemd_accepts_the_unit(tmp_path):
     def verify(text):
         unit = tmp_path / "relay.service"
         unit.write_text(text)
-        command = ["systemd-analyze", "verify", "--recursive-errors=no", unit]
+        command = [validator("systemd-analyze"), "verify", "--recursive-errors=no", unit]
         return subprocess.run(command, capture_output=True, text=True)
 
     unit = relay("service").stdout

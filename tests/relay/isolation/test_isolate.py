@@ -2,12 +2,15 @@ import os
 import signal
 import sys
 
+import httpx
 import psutil
 import pytest
+from psycopg.conninfo import conninfo_to_dict
 
 import pool
 import relay
 from tests.support.hosts import is_alive
+from tests.support.pages import code_blocks
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds processes as only Linux can")
 
@@ -140,3 +143,40 @@ def test_a_memory_limit_without_isolate_stops_the_start(tmp_path):
     app.handler("*", name="work", memory_limit="1GB")(lambda message: None)
     with pytest.raises(pool.SettingsError, match="memory_limit needs isolate"):
         app.check()
+
+
+def test_the_pages_example_runs_its_program(project):
+    project.app("".join(code_blocks("isolation.md", "python")))
+    project.write("ocrmypdf", f"#!{sys.executable}\nimport sys; open(sys.argv[2], 'w').write('text')")
+    (project.folder / "ocrmypdf").chmod(0o755)
+    project.environment["PATH"] = str(project.folder)
+    project.send({"path": "scan.pdf"}, topic="scan.uploaded")
+    project.drain()
+    assert (project.folder / "scan.pdf").read_text() == "text"
+
+
+def test_django_handlers_have_their_own_connections_and_counters_reach_the_host(project, db, database_url):
+    given = conninfo_to_dict(database_url)
+    database = {"ENGINE": "django.db.backends.postgresql", "NAME": given.pop("dbname"), "OPTIONS": given}
+    project.write("settings.py", f"INSTALLED_APPS = ['relay.django']\nDATABASES = {dict(default=database)}")
+    project.environment["DJANGO_SETTINGS_MODULE"] = "settings"
+    project.app("""
+    from django.db import connection
+    from prometheus_client import Counter
+    from relay.django.worker import app
+
+    queries = Counter("queries", "Queries made")
+
+    @app.handler("*", isolate=True)
+    def query(message: relay.Message):
+        with connection.cursor() as cursor:
+            cursor.execute("SELECT pg_backend_pid()")
+            note(backend=cursor.fetchone()[0])
+        queries.inc()
+    """)
+    host = project.start(health__port=0, health__address="127.0.0.1")
+    project.send(1, 2, 3)
+    project.wait_until_settled()
+    assert len({note["backend"] for note in project.notes()}) == 3
+    url = f"http://127.0.0.1:{host.wait_for_event('health.listening')['port']}/metrics"
+    project.wait_until(lambda: "\nqueries_total 3.0" in httpx.get(url, trust_env=False, timeout=30).text)
