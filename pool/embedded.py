@@ -24,7 +24,7 @@ from pool.parent.supervisor import Supervisor
 from pool.plan import Plan
 from pool.platforms import processes
 from pool.platforms.loops import new_loop
-from pool.service import call
+from pool.service import call_off_loop
 
 
 class _Guest:
@@ -76,7 +76,7 @@ async def lifespan(plan: Plan) -> AsyncIterator[Supervisor]:
     configured, plan.options = plan.options, dataclasses.replace(plan.options, workers=1)
     loop = asyncio.get_running_loop()
     supervisor = Supervisor(plan, embed=_Guest(plan, loop).launch)
-    running = asyncio.ensure_future(call(supervisor.run))
+    running = asyncio.ensure_future(call_off_loop(supervisor.run))
     ready = loop.create_future()
     supervisor.ready.on_set(lambda: loop.call_soon_threadsafe(resolve, ready))
     try:

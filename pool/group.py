@@ -12,7 +12,7 @@ from pool.dependencies import Scopes
 from pool.errors import StartError, describe
 from pool.lifetime import Lifetime
 from pool.options import FLUSH_SECONDS
-from pool.service import STEADY_SECONDS, BackgroundService, Declaration, backoff, call, defines
+from pool.service import STEADY_SECONDS, BackgroundService, Declaration, backoff, call_off_loop, defines
 
 log = logging.getLogger("pool")
 
@@ -77,7 +77,7 @@ class ServiceGroup:
             async with contextlib.nullcontext() if plain else self._stopping.interrupt():
                 service = await scopes.create(declared.cls)
                 if defines(declared.cls, "start"):
-                    await call(service.start)
+                    await call_off_loop(service.start)
                 self._members.append(_Member(declared, service))
         except StartError:
             raise
@@ -89,7 +89,7 @@ class ServiceGroup:
         while defines(declared.cls, "run"):
             began = time.monotonic()
             try:
-                await call(member.service.run, self._stopping)
+                await call_off_loop(member.service.run, self._stopping)
                 return
             except GeneratorExit:
                 raise
@@ -139,7 +139,7 @@ class ServiceGroup:
         left = self._stopping.deadline - time.monotonic()
         try:
             async with asyncio.timeout(max(left, min(FLUSH_SECONDS, left + FLUSH_SECONDS), 0.1)) as limit:
-                await call(step)
+                await call_off_loop(step)
         except (Exception, SystemExit):
             self.problems.append(f"{name} {'overran' if limit.expired() else 'failed'}")
             if not limit.expired():

@@ -60,9 +60,6 @@ def register_secret(secret: str) -> None:
             _pattern = None
 
 
-register = register_secret
-
-
 def redact(text: str) -> str:
     """Removes registered secrets and the passwords of URLs and connection strings."""
     global _pattern

@@ -18,7 +18,7 @@ from pool.parent.supervisor import Supervisor
 from pool.plan import Plan
 from pool.platforms import processes
 from pool.reloading import watching
-from pool.service import call
+from pool.service import call_off_loop
 
 log = logging.getLogger("pool")
 
@@ -61,7 +61,7 @@ async def serve(plan: Plan) -> int:
         if supervisor is None:
             return 1
         signals.attach(supervisor)
-        running = asyncio.ensure_future(call(supervisor.run))
+        running = asyncio.ensure_future(call_off_loop(supervisor.run))
         try:
             exit_code: int = await asyncio.shield(running)
         except asyncio.CancelledError:

@@ -68,9 +68,6 @@ async def call_off_loop(function: Callable[..., Any], *args: object) -> Any:
         raise RuntimeError("it awaited something that was cancelled") from error
 
 
-call = call_off_loop
-
-
 def _on_thread(function: Callable[..., Any], args: tuple[object, ...]) -> "asyncio.Future[Any]":
     outcome: concurrent.futures.Future[Any] = concurrent.futures.Future()
     outcome.set_running_or_notify_cancel()

@@ -9,7 +9,7 @@ from typing import Any
 from pool.dependencies import Scopes
 from pool.errors import describe
 from pool.lifetime import Stopping
-from pool.service import BackgroundService, call
+from pool.service import BackgroundService, call_off_loop
 
 log = logging.getLogger("pool")
 
@@ -38,7 +38,7 @@ def timer(
                 if time.monotonic() < due:
                     continue
                 try:
-                    await call(self._tick)
+                    await call_off_loop(self._tick)
                 except (Exception, SystemExit) as error:
                     log.exception("%s failed: %s", name, describe(error), extra={"event": "timer.failed"})
                 self.beat()

@@ -25,7 +25,7 @@ from pool import redaction
 from pool.parent.health import HealthServer
 from relay import payloads
 from relay.cli import send
-from relay.destinations import headers, network
+from relay.destinations import addresses, headers, network
 from relay.destinations.http import HttpError, Origin, Url
 from relay.destinations.http.connection import Connection
 from relay.destinations.template import template
@@ -33,7 +33,8 @@ from relay.destinations.webhook import replies, requests
 from relay.errors import InvalidMessage, Reject, RelayError
 from relay.options import RouteOptions, moment_or_age, per_second
 from relay.schedules import timing
-from relay.sources import rows, table
+from relay.sources import rows
+from relay.sources.capture import mapping, tables
 from relay.store import connection
 from tests.support.brokers import need_module
 from tests.support.caps import capped
@@ -145,7 +146,7 @@ PARSERS = {
     ".env": (settings_file(".env"), pool.SettingsError, ["FUZZED_R__TOPICS=", "FUZZED_R="], SETTINGS),
     "database URL": (connection.parameters, RelayError, ["postgresql://", "host="], URL),
     "webhook URL": (Url.parse, ValueError, ["https://", "http://host/", "http://a:"], URL),
-    "cluster URL": (lambda text: network.split_cluster_url(text, "a://b"), ValueError, ["kafka://"], URL),
+    "cluster URL": (lambda text: addresses.split_cluster_url(text, "a://b"), ValueError, ["kafka://"], URL),
     "AMQP URL": (
         broker_address("rabbitmq", lambda module, text: module.parameters(text, network.TlsOptions())),
         ValueError,
@@ -159,18 +160,18 @@ PARSERS = {
         [*URL, "db=", "protocol=", "retry="],
     ),
     "SQS address": (
-        broker_address("sqs", lambda module, text: module.Queue.parse(text)),
+        broker_address("sqs", lambda module, text: module.parse_queue(text)),
         ValueError,
         ["sqs://"],
         ["sqs.", ".amazonaws.com/", "123456789012/", ".fifo"],
     ),
     "table source": (
-        lambda text: table.Table("t", text, table.TableOptions()),
+        lambda text: tables.TableName.parse(text, "table"),
         ValueError,
         ["table:"],
         ['"', "/"],
     ),
-    "column template": (table._parts, ValueError, [], TEMPLATE),
+    "column template": (mapping._parts, ValueError, [], TEMPLATE),
     "broker template": (broker_template, (ValueError, Reject), [], TEMPLATE),
     "signing secret": (requests.signing_key, ValueError, ["whsec_"], ["AAAA", "=", "+"]),
     "header": (lambda text: headers.ascii_headers({text: text}, bool), (), [], ["relay-", ":", "\r"]),

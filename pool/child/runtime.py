@@ -21,7 +21,7 @@ from pool.ipc.channel import Channel, hush
 from pool.ipc.shared_state import TICK, SharedState
 from pool.lifetime import Lifetime
 from pool.plan import Plan
-from pool.service import call
+from pool.service import call_off_loop
 from pool.watching import WatchedTime
 
 
@@ -147,7 +147,7 @@ class ChildRuntime:
             return bound
         # A thread cannot be cancelled, so later probes wait for one that hangs, and start no more.
         if function not in self._plain_checks or self._plain_checks[function].done():
-            self._plain_checks[function] = asyncio.create_task(call(bound))
+            self._plain_checks[function] = asyncio.create_task(call_off_loop(bound))
         return lambda: asyncio.shield(self._plain_checks[function])
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from pool.errors import StartError
 
-MOST_SLOTS = SLOTS = 65_536
+MOST_SLOTS = 65_536
 TICK = 0.25
 """How often a child shows that its loop turns, and how often the parent looks."""
 

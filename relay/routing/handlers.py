@@ -50,10 +50,6 @@ class Handler:
     options: Mapping[str, object]
     """As given to the decorator. Settings overrule them."""
     batch: int | None = None
-    wrap: Callable[[Callable[[Any], Any]], Callable[[Any], Any]] | None = None
-    """Goes round the whole call. Only a handler that may have to reply to a request has one."""
-    once: Callable[[Callable[[Any], Any], Scopes], Callable[[Any], Any]] | None = None
-    """Puts the call in a transaction, with its receipt. Only a handler that asks for that has one."""
     wrappers: tuple[tuple[Layer, Wrap], ...] = ()
 
     def __post_init__(self) -> None:
@@ -83,10 +79,9 @@ class Handler:
     def bind(self, scopes: Scopes, around: Sequence[Around] = ()) -> Deliver:
         """A function of the message alone. One that needs nothing more is returned as it is."""
         call = self._bind(scopes, around)
-        call = self.once(call, scopes) if self.once else call
         for _, wrap in reversed(self.wrappers):
             call = wrap(call, scopes)
-        return self.wrap(call) if self.wrap else call
+        return call
 
     def _bind(self, scopes: Scopes, around: Sequence[Around]) -> Callable[[Any], Any]:
         read = None if self.batch else self._payload_reader()
@@ -126,23 +121,6 @@ class Handler:
                     return None
                 raise StartError(f"The handler {self.function.__name__} cannot be read: {error}.") from None
         return payload_reader(annotation)
-
-
-def around(enter: Callable[[Any], AbstractContextManager[object]]) -> Wrap:
-    """A wrapper that makes each call inside `with enter(message):`, for either kind of handler."""
-
-    def wrap(call: Deliver, _: Scopes) -> Deliver:
-        async def await_inside(message: object) -> object:
-            with enter(message):
-                return await call(message)
-
-        def call_inside(message: object) -> object:
-            with enter(message):
-                return call(message)
-
-        return await_inside if is_async(call) else call_inside
-
-    return wrap
 
 
 def taking_a_message(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -158,7 +158,8 @@ def test_the_pages_example_runs_its_program(project):
 def test_django_handlers_have_their_own_connections_and_counters_reach_the_host(project, db, database_url):
     given = conninfo_to_dict(database_url)
     database = {"ENGINE": "django.db.backends.postgresql", "NAME": given.pop("dbname"), "OPTIONS": given}
-    project.write("settings.py", f"INSTALLED_APPS = ['relay.django']\nDATABASES = {dict(default=database)}")
+    databases = {"default": database}
+    project.write("settings.py", f"INSTALLED_APPS = ['relay.django']\nDATABASES = {databases}")
     project.environment["DJANGO_SETTINGS_MODULE"] = "settings"
     project.app("""
     from django.db import connection
