@@ -184,7 +184,7 @@ PARSERS = {
     ),
     "health request": (health_request, (), ["GET /", "HEAD "], ["health/", "?", " HTTP/1.1", "\r\n"]),
     "JSON Lines": (lambda text: list(send._batches(io.StringIO(text))), InvalidMessage, [], JSON),
-    "--header": (lambda text: send._headers((text,)), click.UsageError, [], ["=", ": "]),
+    "--header": (lambda text: send.headers_from((text,)), click.UsageError, [], ["=", ": "]),
     "raw JSON": (relay.RawJSON, InvalidMessage, [], JSON),
     "payload": (
         lambda text: payloads.holds_decimal(raw(text)) or payloads.decode(raw(text)),

@@ -39,7 +39,7 @@ def items_of(value: object, *, variable: bool) -> list[object]:
     if not (variable and isinstance(value, str)):
         return [value]
     if not value.lstrip().startswith("["):
-        return [item.strip() for item in re.split("[,\\n]", value) if item.strip()]
+        return [item.strip() for item in re.split("[,\r\n]", value) if item.strip()]
     try:
         return list(json.loads(value))
     except (ValueError, RecursionError):

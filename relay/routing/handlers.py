@@ -2,8 +2,8 @@
 
 import inspect
 import typing
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from enum import IntEnum, auto
 from functools import wraps
@@ -76,26 +76,13 @@ class Handler:
         """The type of what the relay passes as the first argument."""
         return list[Message] if self.batch else Message
 
-    def bind(self, scopes: Scopes, around: Sequence[Around] = ()) -> Deliver:
+    def bind(self, scopes: Scopes) -> Deliver:
         """A function of the message alone. One that needs nothing more is returned as it is."""
-        call = self._bind(scopes, around)
+        read = None if self.batch else self._payload_reader()
+        call = scopes.bind(self._reading(read) if read else self.function, self.given)
         for _, wrap in reversed(self.wrappers):
             call = wrap(call, scopes)
         return call
-
-    def _bind(self, scopes: Scopes, around: Sequence[Around]) -> Callable[[Any], Any]:
-        read = None if self.batch else self._payload_reader()
-        call = scopes.bind(self._reading(read) if read else self.function, self.given)
-        if self.is_async or not around:
-            return call
-
-        def call_inside(message: object) -> object:
-            with ExitStack() as stack:
-                for enter in around:
-                    stack.enter_context(enter())
-                return call(message)
-
-        return call_inside
 
     def _reading(self, read: Callable[[Message], object]) -> Callable[..., Any]:
         function = self.function
