@@ -100,7 +100,7 @@ class EmbeddedPostgres:
             self._keeper, self._running = None, False
 
     def _prepare(self) -> None:
-        script = Path(__file__).with_name("embedded_keeper.py")
+        script = Path(__file__).with_name("keeper.py")
         self._keeper = subprocess.Popen(
             [sys.executable, "-I", "-S", script, str(os.getpid()), self._temporary_folder()],
             stdin=subprocess.PIPE,
