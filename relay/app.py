@@ -10,7 +10,7 @@ from relay.hooks import after_dead
 from relay.options import DashboardOptions, RelayOptions
 from relay.parent.maintenance import Maintenance
 from relay.routing.features import Declaration, PlugIn, Setup
-from relay.routing.handlers import Around, Handler, taking_a_message
+from relay.routing.handlers import Handler, taking_a_message
 from relay.routing.routes import Route, Routing, build_routes, choose_served
 from relay.worker.dispatcher import Dispatcher
 
@@ -29,7 +29,6 @@ class App(Host):
         """Built by `check()`."""
         self.skip_handlers = False
         """For commands that read the settings without the user's app."""
-        self._around: list[Around] = []
         self._decorated: dict[str, list[Declaration]] = {}
 
     def handler(self, *topics: str, name: str | None = None, **options: object) -> Callable[[F], F]:
@@ -101,10 +100,6 @@ class App(Host):
             raise StartError('Write @app.transform("name"), with the name of a route.')
         return self._decorate("transform", route)
 
-    def around_handlers(self, enter: Around) -> None:
-        """Each call of a plain handler runs inside `with enter():`, on the handler's thread."""
-        self._around.append(enter)
-
     def _decorate(self, decorator: str, name: str | None, /, **options: object) -> Callable[[F], F]:
         def register(function: F) -> F:
             self._decorated.setdefault(decorator, []).append(Declaration(name, function, options))
@@ -121,7 +116,7 @@ class App(Host):
         for route in routes:
             if isinstance(route.target, Handler):
                 self.requires(route.target.function, route.target.given)
-        routing = Routing(routes, self._around)
+        routing = Routing(routes)
         for feature in self._features(routes):
             plug_in: PlugIn = import_module(f"{feature}.wiring").plug_in
             routing = plug_in(self.setup, routing)
@@ -133,7 +128,7 @@ class App(Host):
         self.service(per="worker", spare=True)(Dispatcher)
 
     def _features(self, routes: list[Route]) -> Iterator[str]:
-        """Those that this app uses, in the order that they plug in. The rest are never imported."""
+        """In the order that they plug in. Those that are slow to import are left out unless they are used."""
         asked = {getattr(kind, "__module__", "") for route in routes for kind in self.setup.asked_by(route)}
         if set(self.settings.names("routes")) - {route.name for route in routes}:
             yield "relay.endpoints"

@@ -3,7 +3,6 @@
 import inspect
 import typing
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from enum import IntEnum, auto
 from functools import wraps
@@ -13,7 +12,6 @@ from pool import Scopes, StartError, is_async
 from relay.message import Message
 from relay.routing.annotations import payload_reader
 
-Around = Callable[[], AbstractContextManager[object]]
 Deliver = Callable[[Any], Any]
 """Takes a message, or a list of them for a batch handler."""
 Wrap = Callable[[Deliver, Scopes], Deliver]

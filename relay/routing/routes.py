@@ -13,7 +13,7 @@ from pool import MOST_SLOTS, Settings, SettingsError
 from relay import destinations
 from relay.destination import Destination
 from relay.options import RouteOptions, moment_or_age, per_second
-from relay.routing.handlers import Around, Handler, HandlerOptions
+from relay.routing.handlers import Handler, HandlerOptions
 from relay.store import schema
 from relay.store.database import Database
 from relay.store.duty import Duty
@@ -51,7 +51,6 @@ class Routing:
     """What an app hands to its services."""
 
     routes: list[Route]
-    around: list[Around]
     shared_connections: int = 0
     """The most that a worker opens for handlers' transactions."""
     duties: Sequence[Callable[[Database], Duty]] = ()
