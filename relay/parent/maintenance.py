@@ -64,6 +64,7 @@ class Maintenance(BackgroundService):
         database, problems, options, nudge = self._database, self._problems, self._options, self._nudged.set
         evictions = self._evictions = Evictions(database, workers, nudge)
         heartbeats = Heartbeats(database, workers, self._host.heartbeat_timeout, evictions)
+        database.usual_lock_wait = heartbeats.interval / 2
         waker = Waker(database, workers, heartbeats, evictions, options.notify, nudge)
         readiness = Readiness(database, workers, heartbeats, problems)
         counters, backlog = Counters(workers), BacklogCounter(database)
@@ -90,7 +91,7 @@ class Maintenance(BackgroundService):
             others.append(UntilEmpty(database, heartbeats, lifetime, self._routing))
         return [
             *(
-                GuardedDuty(d, database, problems, vital=True, lock_wait=heartbeats.interval / 2)
+                GuardedDuty(d, database, problems, vital=True, lock_wait=database.usual_lock_wait)
                 for d in vital
             ),
             *(GuardedDuty(duty, database, problems) for duty in others),

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import Any
@@ -46,6 +47,8 @@ class Database:
         self.may_ask_for_notify = False
         self.lock_wait: float | None = None
         """How long a statement, other than a CALL, may wait for a lock. None means until the deadline."""
+        self.usual_lock_wait = LONGEST_LOCK_WAIT
+        """The limit that a direct connection keeps, so that statements need not set it."""
         self._url = url
         self._place = _place(place_and_login(url))
         self._backend: tuple[object, object] = None, None
@@ -103,8 +106,8 @@ class Database:
         with contextlib.suppress(Refused):  # the last one was another role's
             await self.all("end_backend", *self._backend)
         self._backend = await self.one("describe_backend")
-        await self.one("limit_lock_waits", round(LONGEST_LOCK_WAIT * 1000))
-        self._session_lock_wait = LONGEST_LOCK_WAIT
+        await self.one("limit_lock_waits", math.ceil(self.usual_lock_wait * 1000))
+        self._session_lock_wait = self.usual_lock_wait
         with contextlib.suppress(Refused):  # a server on Windows cannot
             await self.one("watch_client")
 
@@ -152,7 +155,7 @@ class Database:
         if (lock_wait or not self._read_committed) and not sql.startswith("CALL"):
             before.append(b"BEGIN ISOLATION LEVEL READ COMMITTED")
             if lock_wait:
-                before.append(b"SET LOCAL lock_timeout = %d" % (lock_wait * 1000))
+                before.append(b"SET LOCAL lock_timeout = %d" % math.ceil(lock_wait * 1000))
         results = await self._send(before, sql.encode(), [as_text(value) for value in arguments])
         for result in results:
             if result.status == pq.ExecStatus.FATAL_ERROR:

@@ -44,6 +44,8 @@ class Events(logging.Handler):
             note_event(record.event, record.getMessage()[:300])
         elif getattr(record, "event", "") == "relay.started":
             note_event(record.event, record.getMessage()[:300], budget=record.connections)
+        elif getattr(record, "event", "") == "health.listening":
+            note_event(record.event, "", port=record.port)
 
 
 for logger in ("pool", "relay"):

@@ -225,7 +225,7 @@ class Checker:
                 if seconds is None:
                     self._break("Never silently stopped", "silent", f"{asker} did not report {fault['kind']}")
                 else:
-                    self._time(f"{asker} gives the cause", seconds, "Never silently stopped", REPORTED_WITHIN)
+                    self._time(f"{asker} reports a stop", seconds, "Never silently stopped", REPORTED_WITHIN)
 
     def _judge_guest(self):
         """Around a fault of its own a host may run twice, or its proxy may keep a dead link's backend."""

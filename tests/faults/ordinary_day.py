@@ -113,19 +113,20 @@ def move_by_logical_replication(world, chance, record):
     world.move_to(new)
 
 
-def watch_for_reports(world, record, cause):
+def watch_for_reports(world, record, kind, cause):
     """Notes how long each way of asking takes to give the cause. Amid other faults it only lasts a while."""
     if not record["alone"]:
         time.sleep(1)
         return
     asks = {
-        "relay status --check": lambda: world.complaint("status", "--check"),
-        "relay doctor": lambda: world.complaint("doctor"),
+        "relay status --check": lambda: cause in world.complaint("status", "--check"),
+        "relay doctor": lambda: cause in world.complaint("doctor"),
+        "A metric": lambda: f'relay_problems{{kind="{kind}"}}' in world.hosts[0].metrics(),
     }
     record["reported"] = dict.fromkeys(asks)
     for name, ask in asks.items():
         with suppress(AssertionError):  # the checker will say so
-            wait_until(lambda ask=ask: cause in ask(), 60)
+            wait_until(lambda ask=ask: ask() or time.sleep(0.2), 60)
             record["reported"][name] = time.monotonic() - record["began"]
 
 
@@ -135,7 +136,7 @@ def full_disk(world, chance, record):
     with world.admin() as admin:
         admin.execute("INSERT INTO disk_is_full VALUES (true)")
         world.producers.send("order.placed")
-        watch_for_reports(world, record, "No space left on device")
+        watch_for_reports(world, record, "intake", "No space left on device")
         admin.execute("DELETE FROM disk_is_full")
 
 
@@ -143,5 +144,5 @@ def full_disk(world, chance, record):
 def break_a_duty(world, chance, record):
     with as_the_application(world, record) as admin:
         admin.execute("ALTER TABLE relay.sweep RENAME empty_seq TO misplaced")
-        watch_for_reports(world, record, "empty_seq")
+        watch_for_reports(world, record, "duty", "empty_seq")
         admin.execute("ALTER TABLE relay.sweep RENAME misplaced TO empty_seq")

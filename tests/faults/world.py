@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from urllib.parse import urlsplit
+from urllib.request import ProxyHandler, build_opener
 
 import psycopg
 
@@ -47,6 +48,10 @@ shutdown_timeout = {SHUTDOWN_TIMEOUT}
 database_timeout = {DATABASE_TIMEOUT}
 transactions = 2
 retention_size = "4MB"
+
+[health]
+address = "127.0.0.1"
+port = 0
 
 [routes.webhook]
 topics = {json.dumps(ROUTES["webhook"])}
@@ -273,6 +278,12 @@ class Host:
         events = self._world.folder / "events"
         ready = f'"host.ready", "host": "{self.name}", "pid": {running.pid},'
         return events.read_text().count(ready) if events.exists() else 0
+
+    def metrics(self):
+        events = map(json.loads, (self._world.folder / "events").read_text().split("\n")[:-1])
+        [port] = [event["port"] for event in events if "port" in event and event["pid"] == self.running.pid]
+        with build_opener(ProxyHandler({})).open(f"http://127.0.0.1:{port}/metrics", timeout=60) as page:
+            return page.read().decode()
 
     def recent_jobs(self):
         with (self._world.folder / "started").open("a+") as started:

@@ -30,16 +30,18 @@ BEGIN
 END $$;
 
 -- How many index entries a look for the route's next run walks over. The first look retires those that it can.
+-- It is 0 for a route with work due, whose batches are large enough not to mind.
 CREATE OR REPLACE FUNCTION {schema}.entries_in_the_way(its {schema}.route) RETURNS bigint
 LANGUAGE plpgsql {pinned} SET enable_sort = off AS $$
 DECLARE
     before bigint;
+    first_due timestamptz;
 BEGIN
     FOR look IN 1..2 LOOP
         before := pg_stat_get_xact_tuples_returned('run_due'::regclass);
-        PERFORM FROM runs_of(its.id, its.epoch) LIMIT 1;
+        SELECT due INTO first_due FROM runs_of(its.id, its.epoch) LIMIT 1;
     END LOOP;
-    RETURN pg_stat_get_xact_tuples_returned('run_due'::regclass) - before;
+    RETURN CASE WHEN first_due <= now() THEN 0 ELSE pg_stat_get_xact_tuples_returned('run_due'::regclass) - before END;
 END $$;
 
 -- `after` is how many messages pass between two epochs of a route. It waits long enough for the intake

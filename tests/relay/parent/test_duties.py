@@ -4,12 +4,13 @@ import math
 import urllib.error
 import urllib.request
 from contextlib import closing
+from types import SimpleNamespace
 
 import psycopg
 import pytest
 
 import pool
-from relay.parent import duties
+from relay.parent import duties, readiness
 from relay.parent.duties import GuardedDuty
 from relay.parent.evictions import Evictions
 from relay.parent.heartbeats import Heartbeats
@@ -101,6 +102,39 @@ async def test_a_locked_problem_table_holds_nobody_up(database, db):
         db.execute("LOCK relay.problem")
         await problems.write(database)
     assert database.connected and problems.due < math.inf
+
+
+async def test_a_host_is_not_ready_while_none_of_its_workers_can_use_the_database(database, db, monkeypatch):
+    monkeypatch.setattr(readiness, "PATIENCE", 0)
+    live = [SimpleNamespace(id=n, pid=n, state="running", spare=False, trouble=None) for n in (1, 2)]
+    problems, workers = Problems(), pool.Workers(lambda: live, lambda: None)
+    duty = readiness.Readiness(database, workers, SimpleNamespace(joined={1, 2}), problems)
+
+    async def look(*troubles):
+        live[0].trouble, live[1].trouble = troubles
+        await duty.step()
+        await problems.write(database)
+        return await duty.can_deliver(), problems_in(db).get("workers")
+
+    assert await look("too many clients", None) == (
+        True,
+        "1 of 2 workers cannot use the database: too many clients",
+    )
+    assert not (await look("too many clients", "too many clients"))[0]
+    assert await look(None, None) == (True, None)
+    db.execute("SELECT relay.report_problem('intake', 'full', '', 30, %s, 2, true)", [readiness.host_name()])
+    assert not (await look(None, None))[0]
+
+
+async def test_a_connection_that_finds_another_schema_version_says_so(database, db):
+    problems = Problems()
+    db.execute("INSERT INTO relay.schema_version VALUES (99, 99)")
+    await readiness.SchemaCheck(database, problems).step()
+    assert problems.current["schema"] == (
+        "Schema relay is at version 99, too new for this host",
+        "Upgrade outbox-relay.",
+        True,
+    )
 
 
 async def test_an_eviction_is_followed_at_once_by_the_poll_that_starts_a_spare(database):

@@ -14,6 +14,7 @@ from relay.errors import RelayError
 from relay.store.connection import Refused, Unavailable, connect
 from relay.store.conninfo import parse
 from relay.store.database import Database
+from relay.store.schema import migrate_sync
 from tests.support.pooler import Pooler
 from tests.support.proxy import Proxy
 from tests.support.waiting import wait_until
@@ -145,6 +146,18 @@ def test_a_running_host_reads_a_rotated_password_for_its_next_connections(projec
     )
     project.send(1)
     project.wait_for_notes(1)
+    assert host.stop() == 0
+
+
+def test_after_a_reload_the_parent_follows_its_workers_to_another_database(project, database_url, empty_url):
+    migrate_sync(empty_url)
+    del project.environment["DATABASE_URL"]
+    project.write(".env", f"DATABASE_URL={database_url}")
+    host = project.start()
+    project.write(".env", f"DATABASE_URL={empty_url}")
+    host.process.send_signal(signal.SIGHUP)
+    with psycopg.connect(empty_url, autocommit=True) as project.db:
+        project.wait_until(lambda: project.count("heartbeat WHERE beat_at > started_at + '1 s'"))
     assert host.stop() == 0
 
 
