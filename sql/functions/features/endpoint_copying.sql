@@ -23,7 +23,8 @@ BEGIN
         ) wanted, LATERAL (
             SELECT created_at, id, topic, priority, CASE WHEN keep_expiry THEN expires_at END AS expires_at,
                 payload, payload_bytes,
-                CASE WHEN shared_payload IS NOT NULL OR (size > 700 AND cardinality(audience) > 1)
+                -- Even one large copy is written only once this way, and not to the outbox and again to the log.
+                CASE WHEN shared_payload IS NOT NULL OR size > CASE cardinality(audience) WHEN 1 THEN 4000 ELSE 700 END
                     THEN share_payload(seq) END AS shared,
                 ':' || CASE WHEN octet_length(key) > 900 THEN encode(sha256(convert_to(key, 'UTF8')), 'hex') ELSE key END
                     AS key_end,
