@@ -66,18 +66,6 @@ def split_url(url: str | None, example: str) -> SplitResult:
     raise ValueError(f"the address must look like {example}, with any password percent-encoded")
 
 
-def split_cluster_url(url: str | None, example: str) -> tuple[SplitResult, list[str]]:
-    """A URL with servers joined by commas: the parts of the first, and `host:port` for each."""
-    scheme, _, rest = (url or "").strip().partition("://")
-    credentials, at, hosts = rest.rpartition("@")
-    # Hosted clusters hand out lists in which each server repeats the scheme.
-    names = [host.strip().rpartition("://")[2] for host in hosts.split(",")]
-    servers = [split_url(f"{scheme}://{credentials}{at}{name}", example) for name in names]
-    if any(server.path.strip("/") or server.query or server.fragment for server in servers):
-        raise ValueError(f"the address must look like {example}, with no path or query")
-    return servers[0], [host_and_port(server) for server in servers]
-
-
 def host_and_port(parts: SplitResult) -> str:
     """The part of an address that is safe to show."""
     return parts.netloc.rpartition("@")[2]
