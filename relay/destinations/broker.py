@@ -63,8 +63,9 @@ class Broker(Destination):
         lost = [message for message, result in results.items() if isinstance(result, Lost)]
         results.update(zip(lost, await self._publish(self._shared, lost, deadline), strict=True))
         down: Result = None
+        # Two connections lost in a row may be one message's doing.
         for message in messages:
-            if message not in results or isinstance(results[message], Suspect):
+            if message not in results or isinstance(results[message], Suspect | Lost):
                 result = results[message] = down or await self._publish_alone(message, deadline)
                 down = result if isinstance(result, Unreachable) else None
         return [results[message] for message in messages]
@@ -91,10 +92,9 @@ class Broker(Destination):
     async def _publish_alone(self, message: Message, deadline: float) -> Result:
         async with self._one_at_a_time:
             [result] = await self._publish(self._alone, [message], deadline)
-        if not isinstance(result, Suspect):
-            return result
-        self._culprits.append(message.id_text)  # so that its retries disturb no others
-        return result.verdict
+        if isinstance(result, Suspect | Lost):
+            self._culprits.append(message.id_text)  # so that its retries disturb no others
+        return result.verdict if isinstance(result, Suspect) else result
 
     async def _publish(self, line: "_Line", messages: Sequence[Message], deadline: float) -> list[Result]:
         if not messages or asyncio.get_running_loop().time() >= deadline:

@@ -1,5 +1,6 @@
 """Makes a row of whatever a sender wrote. The outbox's own constraints then judge it."""
 
+import re
 from base64 import b64encode
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -18,6 +19,11 @@ from relay.producer.columns import topic_text
 
 MAX_KEY_BYTES = 1024
 _NAMESPACE = UUID("6d1c7f0e-3b0a-4c55-9a77-52e8b1f4d0c3")
+# Headers that a broker or a tracer writes afresh for a repeat.
+_is_about_the_journey = re.compile(
+    r"x-(delivery-count|acquired-count|(first-|last-)?death.*|stream-offset|received-from|shovelled.*)"
+    r"|timestamp_in_ms|traceparent|tracestate"
+).fullmatch
 
 
 @dataclass(slots=True)
@@ -55,10 +61,10 @@ class RowMaker:
     def row(self, message: Incoming) -> dict[str, Any]:
         """The message as `receive` in `sql/functions` takes it."""
         identity = (message.identity or message.upstream_id) if self._dedupe else None
-        id = self._id_of_content(identity, message) if identity else uuid4()
         # A relay's own words about the message start with `relay-`, and no sender may pose as this one.
         named = ((text(name), value) for name, value in message.headers.items())
         headers = {name: text(value) for name, value in named if not name.startswith("relay-")}
+        id = self._id_of_content(identity, message, headers) if identity else uuid4()
         headers |= message.own_headers
         if message.upstream_id:
             headers["source-id"] = text(message.upstream_id)
@@ -76,9 +82,10 @@ class RowMaker:
             return row | {"base64": b64encode(message.body).decode()}
         return row | {"payload": message.body.decode()}
 
-    def _id_of_content(self, identity: object, message: Incoming) -> UUID:
-        """A repeat has the same id and the same content. Headers differ, since brokers add to them."""
-        content = message.topic, message.key, sha256(message.body).hexdigest()
+    def _id_of_content(self, identity: object, message: Incoming, headers: dict[str, str]) -> UUID:
+        """A repeat has the same id and the same content."""
+        lasting = sorted(header for header in headers.items() if not _is_about_the_journey(header[0]))
+        content = message.topic, message.key, lasting, sha256(message.body).hexdigest()
         return uuid5(_NAMESPACE, f"{self._source} {identity!a} {content!a}")
 
     def _key_of(self, as_sent: Message) -> str | None:

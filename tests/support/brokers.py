@@ -253,7 +253,7 @@ class NatsServer(Server):
 class Mosquitto(Server):
     """The user `relay` may publish to anything but `forbidden/#`. `reader` is for the tests."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, more=""):
         need_module("paho.mqtt")
         super().__init__(folder, [validator("mosquitto"), "-c", "mosquitto.conf"])
         self.tls_port, self.certificates = free_port(), Certificates(folder)
@@ -266,7 +266,7 @@ class Mosquitto(Server):
             f"password_file passwords\nacl_file rights\nmax_packet_size {SIZE_LIMIT}\n"
             "max_queued_messages 99999\n"
             f"set_tcp_nodelay true\nlistener {self.port} {HOST}\nlistener {self.tls_port} {HOST}\n"
-            f"certfile {self.certificates.cert}\nkeyfile {self.certificates.key}\n"
+            f"certfile {self.certificates.cert}\nkeyfile {self.certificates.key}\n{more}\n"
         )
         self.forbid("forbidden/#")
 

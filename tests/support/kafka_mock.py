@@ -42,7 +42,7 @@ def main():
                 library.rd_kafka_mock_push_request_errors_array(cluster, PRODUCE, count, errors)
             case ["no-produce-errors"]:
                 library.rd_kafka_mock_clear_request_errors(cluster, PRODUCE)
-            case ["leader", topic, partition, broker]:
+            case ["leader", topic, partition, broker]:  # the mock crashes if it gets records for leader -1
                 library.rd_kafka_mock_partition_set_leader(
                     cluster, topic.encode(), int(partition), int(broker)
                 )

@@ -17,6 +17,7 @@ from tests.support.brokers import (
     URL_PASSWORD,
     Certificates,
     KafkaMock,
+    Mosquitto,
     NatsServer,
     free_port,
     need_module,
@@ -339,6 +340,11 @@ class TestMqtt:
         assert "nobody subscribes" in str(results[0]) and "Not authorized" in str(results[1])
         harness.settings["require_subscriber"] = False
         assert send(harness, message(topic="unheard")) == [None]
+
+    def test_a_limit_that_the_broker_does_not_announce_fails_only_what_is_over_it(self, tmp_path):
+        with Mosquitto(tmp_path, "message_size_limit 1000") as server:
+            results = send(MqttHarness(server), message(), message(b"1" * 2000), message())
+        assert [bool(result) for result in results] == [False, True, False]
 
     def test_a_retained_message_needs_no_subscriber(self, mosquitto):
         name, sent = f"retained-{uuid4().hex}", message()

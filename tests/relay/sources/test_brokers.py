@@ -8,6 +8,7 @@ from uuid import uuid4
 import pytest
 
 from relay.sources import reader, reports
+from relay.sources.rows import Incoming, RowMaker
 from relay.testing.conformance import TOPIC
 from tests.support import consumers
 from tests.support.brokers import PASSWORD, URL_PASSWORD, need_module
@@ -157,6 +158,13 @@ def test_a_different_message_that_reuses_a_senders_id_is_no_repeat(sources, send
     sources.start(sender.source())
     assert len(set(sources.stored(3, "id"))) == 2
     assert take_in(db) == [1, 2]
+
+
+def test_headers_are_content_unless_a_broker_or_a_tracer_wrote_them():
+    maker = RowMaker("in", "in", "", dedupe=True)
+    variants = [{"to": "a"}, {"x-delivery-count": 2, "traceparent": "1", "to": "a"}, {"to": "b"}]
+    first, repeat, other = (maker.row(Incoming("t", b"1", None, h, "same"))["id"] for h in variants)
+    assert first == repeat != other
 
 
 def test_a_missing_queue_is_a_problem_until_it_exists(sources, sender, monkeypatch):
