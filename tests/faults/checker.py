@@ -69,6 +69,13 @@ class Checker:
             for event in self._events
             if event["event"] == "poisoned"
         ]
+        # Stopping the only new host, beside an old one that has restarted, is a rollback.
+        stops = [fault["ended"] for fault in self.faults if fault["kind"] == "sigterm_storm"]
+        self._deploys = [
+            fault
+            for fault in self.faults
+            if "deployed" in fault and not any(fault["began"] < at < fault["rolled_back"] for at in stops)
+        ]
         self._sent = self._read_produced()
         for route in self.run["routes"].keys() - {"once"}:
             self._judge_route(route)
@@ -155,10 +162,9 @@ class Checker:
             self._time_flow(first)
 
     def _is_during_a_deploy(self, sent):
-        deploys = [fault for fault in self.faults if "deployed" in fault]
         return not sent.delay and any(
             deploy["deployed"] < sent.began and sent.committed_by < deploy["rolled_back"]
-            for deploy in deploys
+            for deploy in self._deploys
         )
 
     def _judge_effects(self):
@@ -235,7 +241,7 @@ class Checker:
         for sample in map(json.loads, self._lines("connections")):
             near = {f["scope"] for f in self.faults if f["began"] - 1 <= sample["at"] <= f["ended"] + 1}
             for host, count in sample["counts"].items():
-                if not near & {host, "every host"}:
+                if host in budgets and not near & {host, "every host"}:
                     self.counts["connection counts"] += 1
                     if count > budgets[host]:
                         text = f"{host} had {count} connections, and its budget is {budgets[host]}"

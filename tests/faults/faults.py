@@ -207,8 +207,8 @@ def fail_over(world, chance, record):
 def exhaust_connections(world, chance, record):
     def take_the_rest():
         with suppress(psycopg.OperationalError):
-            while True:
-                taken.callback(world.admin().close)
+            for _ in range(1000):
+                taken.callback(world.connect().close)
 
     with world.admin() as admin, ExitStack() as taken:
         take_the_rest()
@@ -226,7 +226,7 @@ def exhaust_connections(world, chance, record):
 
 @fault("snapshot", 15)
 def hold_old_snapshot(world, chance, record):
-    with suppress(psycopg.OperationalError), world.admin() as admin:  # another fault may end it
+    with suppress(psycopg.OperationalError), world.connect() as admin:  # another fault may end it
         admin.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT FROM relay.run")
         time.sleep(chance.uniform(1, 4))
 

@@ -56,7 +56,7 @@ class Offers:
     def _cancel(self, id):
         for _ in range(1200):
             try:
-                with psycopg.connect(self._url, application_name="producer") as conn:
+                with self._world.lock("reindexing"), psycopg.connect(self._url) as conn:
                     relay.cancel(conn, id=id)
                 return
             except psycopg.errors.DeadlockDetected:

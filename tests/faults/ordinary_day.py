@@ -67,7 +67,8 @@ def vacuum_full(world, chance, record):
 
 @fault("database", 8)
 def reindex(world, chance, record):
-    with as_the_application(world, record) as admin:
+    """It can deadlock with whatever reads a table and then writes to it. Only the hosts give way."""
+    with world.lock("reindexing"), as_the_application(world, record) as admin:
         for table in admin.execute(TABLES).fetchone()[0]:
             admin.execute(f"REINDEX TABLE relay.{table}")
 

@@ -137,7 +137,12 @@ class World(ExitStack):
     def migrate(self, release):
         """Tries again while another fault keeps the database away."""
         self.set_release("command", release)
-        wait_until(lambda: self._command("migrate").returncode == 0, 180)
+
+        def attempt():
+            with self.lock("reindexing"):
+                return self._command("migrate").returncode == 0
+
+        wait_until(attempt, 180)
 
     def note(self, name, **record):
         with (self.folder / name).open("a") as file:
@@ -157,12 +162,21 @@ class World(ExitStack):
         """Faults overlap, but not on one thing."""
         return self._locks.setdefault(scope, threading.Lock())
 
-    def admin(self):
+    def connect(self):
         return psycopg.connect(self.server.url, autocommit=True)
+
+    def admin(self):
+        """Waits for the last fault's connections to have gone."""
+
+        def attempt():
+            with suppress(psycopg.OperationalError):
+                return self.connect()
+
+        return wait_until(attempt, 120)
 
     def holds(self, query, *parameters):
         """False while the database is away, too."""
-        with suppress(psycopg.OperationalError), self.admin() as admin:
+        with suppress(psycopg.OperationalError), self.connect() as admin:
             return admin.execute(query, parameters).fetchone()[0]
         return False
 
@@ -216,7 +230,7 @@ class World(ExitStack):
     def _count_connections(self):
         def keep_counting():
             while not ending.wait(0.3):
-                with suppress(psycopg.Error), self.admin() as admin:
+                with suppress(psycopg.Error), self.connect() as admin:
                     counts = dict(admin.execute(CONNECTIONS).fetchall())
                     self.note("connections", at=time.monotonic(), counts=counts)
 
