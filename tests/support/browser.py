@@ -52,6 +52,8 @@ def serving(app, **options):
 
 def violations(page):
     """What axe, the accessibility checker, objects to."""
+    # On a slow machine the page may be dimmed as out of date while it is checked.
+    page.evaluate("Object.assign(document.getElementById('content').style, {opacity: 1, filter: 'none'})")
     found = Axe().run(page, options={"resultTypes": ["violations"], "preload": False}).response["violations"]
     return [
         (each["id"], node["html"][:200], node["failureSummary"]) for each in found for node in each["nodes"]

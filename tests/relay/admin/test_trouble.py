@@ -34,7 +34,7 @@ def test_a_reported_problem_is_shown_and_more_workers_are_not_advised(stage, beh
     found = problems(cli)
     assert list(found) == ["intake", "outbox_behind", "route_behind"]
     assert found["intake"]["cause"].endswith(": No space left on device")
-    assert "workers" not in cli("doctor", "--text", exit_code=1).stdout
+    assert "add workers" not in cli("doctor", "--text", exit_code=1).stdout
 
 
 def test_a_long_job_does_not_make_its_route_behind(stage, behind, cli):

@@ -62,7 +62,7 @@ def test_a_failing_route_and_a_reported_problem_are_red_and_lead_to_their_button
     expect(page.get_by_role("listitem").first).to_contain_text("No space left on device")
 
     page.get_by_role("listitem").filter(has_text="is failing").get_by_role("button", name="Retry now").click()
-    expect(page.get_by_role("status")).to_have_text("Retrying 1 message now.")
+    expect(page.locator("#toast")).to_have_text("Retrying 1 message now.")
     assert stage.deliver("mail") == [1]
 
 
@@ -86,10 +86,12 @@ def test_with_no_host_lag_rises_and_one_route_shows_only_its_own_in_the_same_ran
 
 def test_a_frozen_server_dims_the_figures_and_gives_their_time(stage, page, admin):
     stage.route("mail")
-    dashboard, awake = Dashboard(admin, token=TOKEN), threading.Event()
+    dashboard, awake, holding = Dashboard(admin, token=TOKEN), threading.Event(), threading.Event()
 
     async def freezing(scope, receive, send):
-        await asyncio.to_thread(awake.wait, 60)
+        if scope["type"] == "http" and "/api/" in scope["path"] and not awake.is_set():
+            holding.set()
+            await asyncio.to_thread(awake.wait, 100)
         await dashboard(scope, receive, send)
 
     awake.set()
@@ -98,14 +100,13 @@ def test_a_frozen_server_dims_the_figures_and_gives_their_time(stage, page, admi
         expect(page.locator("#pulse")).to_have_text("Live")
         awake.clear()
         try:
-            page.clock.pause_at(page.evaluate("Date.now()") / 1000 + 3)  # from here only the test moves time
-            for _ in range(3):  # a reply may have been on its way
-                page.clock.run_for(5000)
+            assert holding.wait(30)
+            page.clock.fast_forward(5000)
             expect(page.locator("#pulse")).to_have_text(re.compile(r"Out of date: as of [\d :-]{19} UTC"))
+            expect(page.locator("#trouble")).to_be_hidden()  # the request has yet to time out
             expect(page.locator("#content")).to_have_css("opacity", "0.5")
         finally:
             awake.set()
-        page.clock.resume()
         expect(page.locator("#pulse")).to_have_text("Live")
         expect(page.locator("#content")).to_have_css("opacity", "1")
         page.close()
@@ -177,7 +178,7 @@ def test_a_group_s_buttons_act_on_that_group_as_it_was_shown(stage, page, tab, a
     tab.answer_next(accept=True, first=die_unseen)
     with page.expect_request("**/dead/discard?*") as sent:
         page.get_by_role("button", name="Discard all 2").click()
-    expect(page.get_by_role("status")).to_have_text("Discarded 2 dead letters.")
+    expect(page.locator("#toast")).to_have_text("Discarded 2 dead letters.")
     assert dead_keys(admin) == ["eve", "joe"]
     assert "since=1h" not in sent.value.url, "an hour ago is later by the time that the user answers"
 
@@ -200,7 +201,7 @@ def test_no_row_moves_under_the_pointer_and_the_question_names_the_letter(stage,
     tab.answer_next(accept=True)
     page.mouse.down()
     page.mouse.up()
-    expect(page.get_by_role("status")).to_have_text("Discarded 1 dead letter.")
+    expect(page.locator("#toast")).to_have_text("Discarded 1 dead letter.")
     assert id in tab.questions[0]
     assert dead_keys(admin) == ["early", "ann"]
 
@@ -210,6 +211,7 @@ def test_a_second_click_does_not_reach_the_next_row(stage, page, tab, admin):
     bury(stage, "ann", "bob", "eve")
     tab.visit("dead")
     tab.row("ann").get_by_role("button", name="Retry").dblclick()
+    expect(page.locator("#toast")).to_have_text("Retried 1 dead letter.")
     expect(tab.row("ann")).to_have_count(0)
     page.mouse.down()
     page.mouse.up()
