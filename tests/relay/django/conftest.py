@@ -19,6 +19,13 @@ from django.db import connection, connections, transaction
 from shop.models import Order
 call_command("migrate", verbosity=0)
 """
+SAYING = """
+import os
+
+def say(*words):
+    "One write, so that threads cannot mix their lines."
+    os.write(1, f"\\n{' '.join(map(str, words))}\\n".encode())
+"""
 
 
 class Shop:
@@ -30,6 +37,7 @@ class Shop:
             "DJANGO_SETTINGS_MODULE": "shop.settings",
             "RELAY_WORKERS": "1",
         }
+        self.add("saying.py", SAYING)
 
     def add(self, name, text):
         with (self.folder / "shop" / name).open("a") as file:

@@ -203,6 +203,7 @@ def test_the_recipe_for_django_tenants_and_a_message_with_no_tenant(shop, db):
         import asyncio
         from asgiref.sync import sync_to_async
         from django.db import connection
+        from shop.saying import say
 
         def schema():
             with connection.cursor() as cursor:
@@ -211,7 +212,7 @@ def test_the_recipe_for_django_tenants_and_a_message_with_no_tenant(shop, db):
 
         @app.handler("careless")
         def careless(message):
-            print("plain", schema())
+            say("plain", schema())
             connection.set_schema("acme")
 
         arrived = []
@@ -223,7 +224,7 @@ def test_the_recipe_for_django_tenants_and_a_message_with_no_tenant(shop, db):
             arrived.append(message)
             while len(arrived) < 2:
                 await asyncio.sleep(0.01)
-            print("async", before, message.payload, await sync_to_async(schema)())
+            say("async", before, message.payload, await sync_to_async(schema)())
 
         @app.handler("order")
         def order(message):
@@ -239,7 +240,7 @@ def test_the_recipe_for_django_tenants_and_a_message_with_no_tenant(shop, db):
             Customer(schema_name=name).save(verbosity=0)
             relay.enqueue_many(connection, [("careless", 1), ("async", name)])
     """)
-    assert sorted(shop.drain().stdout.splitlines()) == [
+    assert sorted(filter(None, shop.drain().stdout.splitlines())) == [
         *("async public acme acme", "async public zenith zenith", "plain public", "plain public")
     ]
 

@@ -52,8 +52,9 @@ def test_only_a_tasks_death_is_a_failure_however_it_dies(shop, db):
     shop.add(
         "tasks.py",
         """
-        import os, time
+        import time
         from django.tasks.signals import task_finished
+        from shop.saying import say
 
         @task(takes_context=True)
         async def flaky(context, *, succeed_at):
@@ -67,7 +68,7 @@ def test_only_a_tasks_death_is_a_failure_however_it_dies(shop, db):
 
         def record(task_result, **_):
             errors = [error.exception_class.__name__ for error in task_result.errors]
-            print("finished", task_result.task.name, task_result.status, task_result.attempts, *errors)
+            say("finished", task_result.task.name, task_result.status, task_result.attempts, *errors)
 
         task_finished.connect(record)
         """,
