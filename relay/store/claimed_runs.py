@@ -190,8 +190,8 @@ class ClaimedRuns:
         for run in [run for run in self.runs if run.done]:
             if run.lane < 0:
                 self._report(settlement, run, len(run.todo) + run.flying)
-            elif run.width and run.todo and run.done == run.flying:
-                continue  # nothing has finished, and splitting would hand back the rest
+            elif run.width and run.done == run.flying and (run.todo or run.through == run.lane):
+                continue  # nothing has finished or been handed back, so there is nothing to record
             elif not (run.done == 1 and run.through == run.lane and run.flying):  # else it is alone already
                 self._split(settlement, run, running.get(run, []))
 

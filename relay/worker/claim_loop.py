@@ -48,7 +48,7 @@ class ClaimLoop:
         self._nudged = asyncio.Event()
         self._intake = Intake(context.problems, options.database_timeout)
         self._horizon = planning.SHORTEST_HORIZON
-        self._reporter = Reporter(claims.database)
+        self._reporter = Reporter(claims.database, context.problems)
         self._by_id: dict[int, Runners] = {}
         self._recorded_at = self._settled_at = 0.0
         self._worked_at = monotonic()

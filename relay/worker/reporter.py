@@ -5,6 +5,7 @@ from time import monotonic
 
 from relay.store.connection import Refused
 from relay.store.database import Database
+from relay.store.problems import Problems
 from relay.worker.route_work import RouteWork
 from relay.worker.runners import Runners
 
@@ -12,8 +13,9 @@ EVERY = 0.5
 
 
 class Reporter:
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, problems: Problems) -> None:
         self._database = database
+        self._problems = problems
         self._next_at = 0.0
         self._was_refused = False
 
@@ -26,6 +28,9 @@ class Reporter:
         is_time = monotonic() >= self._next_at
         for runners in routes:
             runners.write_counters()
+            if runners.work.health.fault:
+                with runners.work.lock:
+                    runners.work.health.report_fault(self._problems, monotonic())
             news = runners.work.health.news
             if news and (is_time or ((at_once or news.stops_claims) and not self._was_refused)):
                 self._next_at = monotonic() + EVERY

@@ -11,6 +11,7 @@ from relay.failures import Verdict, describe
 from relay.message import Message
 from relay.options import RouteOptions
 from relay.store.claimed_runs import ClaimedRuns
+from relay.store.problems import Problems
 from relay.worker.breaker import Breaker
 
 log = logging.getLogger("relay")
@@ -18,6 +19,8 @@ log = logging.getLogger("relay")
 TELLING_ATTEMPTS = 3
 """A message that fails more often than this is probably bad, and says nothing about its destination."""
 SHORTEST_SILENCE = 10.0
+FAULT_LASTS = 10.0
+"""Snoozes for a fault are a problem once they have gone on this long, and until they stop for as long."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +48,9 @@ class RouteHealth:
         self.news: News | None = None
         """What the database has yet to be told."""
         self.fails_as_a_whole = fails_as_a_whole
+        self.fault: str | None = None
+        """Why some of the route's messages have lately had to wait."""
+        self._fault_since = self._fault_at = 0.0
         self._name = name
         self._claimed = claimed
         self._longest_silence = max(options.timeout / 2, SHORTEST_SILENCE)
@@ -98,7 +104,20 @@ class RouteHealth:
         elif not isinstance(error, Interrupted):  # which may never have reached the destination
             self._answered()
             if isinstance(error, Snooze) and error.is_fault:
-                self._tell(error=describe(error))
+                self._fault_since, self._fault_at = self._fault_since if self.fault else now, now
+                self.fault = describe(error)
+                self._tell(error=self.fault)
+
+    def report_fault(self, problems: Problems, now: float) -> None:
+        """While other messages flow, nothing else would show that some cannot."""
+        if now - self._fault_at >= FAULT_LASTS:
+            self.fault = None
+            problems.clear(f"route {self._name}")
+        elif self._fault_at - self._fault_since >= FAULT_LASTS:
+            cause = f"Some messages of route {self._name} cannot be delivered: {self.fault}"
+            problems.report(
+                f"route {self._name}", cause, "Check its destination. They go on once it takes them."
+            )
 
     def _pause(self, reason: str) -> None:
         self._claimed.hand_back()

@@ -8,10 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from relay import Reject, Retry
-from relay.errors import SlowDown
+from relay.errors import SlowDown, Snooze
 from relay.store.database import Database
+from relay.store.problems import Problems
 from relay.worker.breaker import KEYS_IN_A_ROW, LONGEST_DELAY, REMEMBERS_FOR, Breaker
 from relay.worker.reporter import tell_news
+from relay.worker.route_health import FAULT_LASTS
 from tests.support.stage import Stage
 
 
@@ -99,3 +101,19 @@ async def test_a_destination_that_hangs_is_failing_before_its_timeout(bench, db,
     [(error, since_it_began)] = db.execute(told)
     assert error.startswith("no answer for 3")
     assert since_it_began
+
+
+async def test_snoozes_for_a_fault_are_a_problem_while_they_last(bench):
+    async def handler(message):
+        raise type("Postponed", (Snooze,), {"is_fault": True})("partition 3 has no leader")
+
+    route, problems = bench(handler), Problems()
+    health, reported = route.work.health, []
+    route.give(1)
+    [outcome] = await route.outcomes()
+    assert (outcome.attempts, route.work.failures) == (0, 1)
+    for began_earlier, ended_earlier in [(0, 0), (FAULT_LASTS + 1, 0), (0, FAULT_LASTS + 1)]:
+        health._fault_since -= began_earlier
+        health.report_fault(problems, health._fault_at + ended_earlier)
+        reported.append(["no leader" in problem.cause for problem in problems.current.values()])
+    assert reported == [[], [True], []]
