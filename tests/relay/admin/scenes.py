@@ -22,11 +22,12 @@ def add_endpoint(stage, url, tenant):
     return stage.one(sql, url, tenant)
 
 
-def to_customers(stage, tenant):
+def to_customers(stage, tenant, serial=False):
     """Fans out order-1 to the one endpoint of `tenant`, whose id is returned, and order-2 to nobody."""
     stage.route("hooks", topics=["order.*"])
     stage.route("hooks-delivery", topics=[])
     endpoint = add_endpoint(stage, "https://a.example/hooks", tenant)
+    stage.db.execute("UPDATE relay.endpoint SET serial = %s", [serial])
     for key, its_tenant in ("order-1", tenant), ("order-2", "nobody"):
         stage.db.execute(
             "INSERT INTO relay.outbox (topic, key, headers, payload) VALUES ('order.paid', %s, %s, '1')",

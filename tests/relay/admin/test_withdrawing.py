@@ -154,6 +154,7 @@ def test_erase_reaches_endpoints_copies_and_what_a_source_could_not_enqueue(stag
         stage.deliver("hooks")
         stage.db.execute("SELECT relay.fan_out('hooks', ARRAY[max(seq)], 10, NULL) FROM relay.message")
 
+    stage.db.execute("UPDATE relay.endpoint SET serial = true")  # so that one dead letter holds the others
     for payload, key in [("secret dead", "ann"), ("first", "bob"), ("secret held", "ann"), ("second", "bob")]:
         fan_out(payload, key)
         stage.intake()

@@ -332,6 +332,15 @@ def test_endpoints_are_found_by_any_part_and_show_attempts_but_not_paths(stage, 
     assert Endpoints(admin.url).get(other)["state"] != "disabled"
 
 
+def test_an_endpoint_that_a_dead_letter_holds_can_be_enabled(stage, page, tab, admin):
+    to_customers(stage, tenant="acme", serial=True)
+    stage.bury("hooks-delivery")
+    tab.visit("endpoints")
+    tab.row("held").get_by_role("button", name="Enable").click()
+    expect(page.locator("#toast")).to_contain_text("tenant acme")
+    assert stage.deliver("hooks-delivery") == [1]
+
+
 def test_a_running_job_shows_its_progress_and_can_be_cancelled(stage, page, tab):
     stage.route("export")
     stage.db.execute("""UPDATE relay.route SET definition = definition || '{"track": true}'""")
