@@ -91,12 +91,12 @@ def test_one_intake_moves_a_bounded_number_of_bytes(db):
     assert [db.execute(take_in_once).fetchone() for _ in range(2)] == [(2, True), (2, False)]
 
 
-def test_the_floor_rises_but_never_past_a_transaction_that_is_still_open(db, other):
+def test_the_floor_passes_an_open_transaction_and_falls_back_when_it_ends(db, other):
     put(db, ("k", "first"))
     put(other, ("k", "late"))
     put(db, *[("j", "others")] * 5)
     take_in(db)
-    assert tidy(db) <= 2
+    assert tidy(db) == 8
     other.commit()
     assert tidy(db) == 2
     put(db, ("k", "last"))
@@ -205,3 +205,54 @@ def test_a_patient_intake_follows_the_one_under_way_unless_that_takes_long(db, o
         other.commit()
         assert next_in_line.result() == 1
     assert take_in(db) == [1, 2]
+
+
+@pytest.mark.parametrize("delayed", [False, True])
+@pytest.mark.parametrize("followers", [False, True])
+def test_one_intake_gets_past_any_number_of_locked_rows(db, other, delayed, followers):
+    due = "clock_timestamp() + interval '1 microsecond'" if delayed else "NULL::timestamptz"
+    fill = (
+        "INSERT INTO relay.outbox (topic, key, payload, created_at, deliver_at)"
+        f" SELECT %s, n, '0', now(), {due} FROM generate_series(1, 10000) n"
+    )
+    db.execute(fill, ["locked"])
+    other.execute("DELETE FROM relay.outbox")
+    if followers:
+        db.execute(fill, ["behind a locked one"])
+    put(db, ("unrelated", "arrives"))
+    assert db.execute("SELECT taken FROM relay.intake(100, 60)").fetchone() == (1,)
+    assert take_in(db) == ["arrives"]
+
+
+@given(
+    rows=st.lists(st.tuples(st.sampled_from(["a", "b", None]), st.booleans(), st.booleans()), max_size=12),
+    size=st.integers(1, 4),
+)
+@settings(max_examples=60, suppress_health_check=list(HealthCheck))
+def test_locked_rows_of_both_kinds_hold_back_exactly_the_later_rows_of_their_keys(db, other, rows, size):
+    other.rollback()
+    db.execute("DELETE FROM relay.outbox; DELETE FROM relay.message; DELETE FROM relay.run")
+    blocked, free = set(), []
+    for n, (key, is_delayed, is_locked) in enumerate(rows):
+        at = f"timestamptz '2020-01-01Z' + interval '{n} s'"
+        put(
+            db,
+            (key, n),
+            **{"created_at": "'2019-01-01Z'", "deliver_at": at} if is_delayed else {"created_at": at},
+        )
+        if is_locked:
+            other.execute("SELECT FROM relay.outbox WHERE payload::text = %s FOR UPDATE", [str(n)])
+            blocked |= {key} - {None}
+        elif key not in blocked:
+            free.append(n)
+    assert take_in(db, size) == free
+
+
+def test_a_subscriber_can_find_the_rows_of_every_table(db):
+    """`REPLICA IDENTITY FULL` would compare json columns, which cannot be compared."""
+    keyless = db.execute(
+        "SELECT relname FROM pg_class c WHERE relnamespace = 'relay'::regnamespace AND relkind = 'r'"
+        " AND NOT (relreplident = 'd'"
+        " AND EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid AND indisprimary))"
+    )
+    assert keyless.fetchall() == []

@@ -164,3 +164,17 @@ def test_a_failed_or_abandoned_message_gets_its_turn_again(desk):
     assert desk.deliver("jobs") == ["abandoned"]
     desk.db.execute("UPDATE relay.run SET due = now()")
     assert desk.take(3) == ["keyed", "fails"]
+
+
+def test_claims_lock_routes_in_one_order_and_answer_in_the_order_asked(desk):
+    """Workers ask in different orders, and would otherwise wait for each other until they gave up."""
+    desk.route("audit")
+    desk.put(1, tenant="a")
+    desk.db.execute("""
+        CREATE TABLE awaited (n serial, route integer);
+        CREATE OR REPLACE FUNCTION relay.await_claims(route_id integer) RETURNS boolean LANGUAGE sql
+        AS 'INSERT INTO public.awaited (route) VALUES (route_id) RETURNING true'
+    """)
+    claim = "SELECT route FROM unnest(relay.claim('w', 2, 1, '{2,1}', '{1,1}', '{1,1}', NULL))"
+    assert desk.db.execute(claim).fetchall() == [(2,), (1,)]
+    assert desk.db.execute("SELECT route FROM awaited ORDER BY n").fetchall() == [(1,), (2,)]

@@ -184,7 +184,7 @@ END $$;
 CREATE OR REPLACE FUNCTION {schema}.claim(
     me text, my_session bigint, new_token bigint, route_ids integer[], wants integer[], slots integer[], suspected integer,
     only_lanes bigint[] DEFAULT NULL
-) RETURNS {schema}.run[] LANGUAGE plpgsql {pinned} SET enable_sort = off AS $$
+) RETURNS {schema}.run[] LANGUAGE plpgsql {pinned} SET enable_sort = off SET lock_timeout = '700ms' AS $$
 DECLARE
     moment timestamptz := clock_timestamp();
 BEGIN
@@ -199,7 +199,7 @@ BEGIN
         RETURN NULL;
     END IF;
     RETURN ARRAY(
-        SELECT unnest(claims) FROM (
+        SELECT unnest(claims) FROM (SELECT claims FROM (
             SELECT n, claim_route(me, new_token, its, wants[n], slots[n], suspected, only_lanes[n]) AS claims
             FROM (
                 SELECT * FROM unnest(route_ids) WITH ORDINALITY asked(route_id, n)
@@ -208,6 +208,6 @@ BEGIN
                 SELECT route AS its FROM route WHERE id = route_id AND NOT paused AND (slowed_until > moment) IS NOT TRUE
                     -- Of several routes most may have nothing due, which one look shows sooner than a claim.
                     AND (cardinality(route_ids) = 1 OR (SELECT * FROM next_due(id, epoch)) <= moment) OFFSET 0
-            ) open ORDER BY n
-        ) by_route);
+            ) open OFFSET 0 -- or the sort would come before the claims
+        ) by_id ORDER BY n) as_asked);
 END $$;

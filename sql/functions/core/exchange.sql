@@ -3,7 +3,7 @@
 -- The claimed runs and their messages, column by column. Messages past the byte budget are left unread.
 -- What few messages have is listed for those alone.
 CREATE OR REPLACE FUNCTION {schema}.read(claims {schema}.run[], byte_budget bigint) RETURNS record
-LANGUAGE plpgsql {pinned} AS $$
+LANGUAGE plpgsql {pinned} SET lock_timeout = '700ms' AS $$
 DECLARE
     got record;
 BEGIN

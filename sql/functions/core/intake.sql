@@ -125,7 +125,7 @@ END $$;
 -- if another is under way, for which a `patient` caller first waits a little.
 CREATE OR REPLACE FUNCTION {schema}.intake(
     wanted integer, dedupe_seconds float8, patient boolean DEFAULT false, OUT taken integer, OUT more boolean
-) LANGUAGE plpgsql {pinned} SET lock_timeout = '1s' AS $$
+) LANGUAGE plpgsql {pinned} SET lock_timeout = '500ms' AS $$
 DECLARE
     byte_limit CONSTANT bigint := 8e6;
     is_behind boolean;

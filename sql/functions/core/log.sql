@@ -177,22 +177,25 @@ END $$;
 -- Copies each logged message for the route in the same place of the other array, in that order.
 --
 -- With `at_once` a route is catching up. The copies go straight to the log, they expire as their originals
--- do, and they take over the watch of one that had no route. Otherwise it is a replay, by way of the outbox.
+-- do, and they take over the watch of one that had no route. A cancelled message is left out. Otherwise it is
+-- a replay, by way of the outbox.
 CREATE OR REPLACE FUNCTION {schema}.copy_messages(seqs bigint[], route_ids integer[], at_once boolean) RETURNS void
 LANGUAGE plpgsql {pinned} AS $$
 DECLARE
     places tid[];
 BEGIN
+    PERFORM cancel_unrouted(seq) FROM (
+        SELECT DISTINCT seq FROM cancellation WHERE at_once AND route = no_route() AND seq = ANY(seqs)) cancelled;
     WITH adopted AS (
         DELETE FROM watched WHERE at_once AND seq = ANY(seqs) AND route = no_route() AND ending IS NULL
-            AND NOT is_cancelled(seq)
         RETURNING seq, watch
     ), copied AS (
         INSERT INTO outbox (only_route, lane, expires_at, watch, {content})
         SELECT route_id, lane, CASE WHEN at_once THEN expires_at END,
             ((SELECT jsonb_object_agg(seq, watch) FROM adopted) ->> pair.seq::text)::uuid, {content}
-        FROM unnest(seqs, route_ids) WITH ORDINALITY pair(seq, route_id, n), whole_message(pair.seq)
-        WHERE NOT (at_once AND EXISTS (SELECT FROM cancellation WHERE route = no_route() AND seq = pair.seq OFFSET 0))
+        FROM unnest(seqs, route_ids) WITH ORDINALITY pair(seq, route_id, n), whole_message(pair.seq) m
+        WHERE NOT (at_once AND (pair.seq IN (SELECT seq FROM cancellation)
+            OR EXISTS (SELECT FROM dropped d WHERE d.id = m.id AND d.seq = pair.seq AND how = 'cancelled')))
         ORDER BY n RETURNING ctid
     )
     SELECT array_agg(ctid) INTO places FROM copied;

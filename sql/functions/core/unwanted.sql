@@ -119,6 +119,7 @@ BEGIN
             PERFORM cancel_unrouted(next.seq) WHERE EXISTS (SELECT FROM cancellation WHERE route = next.route AND seq = next.seq);
             budget := budget - 20;
         ELSIF next.lane IS NULL THEN -- it has ended some other way
+            CONTINUE WHEN EXISTS (SELECT FROM route WHERE caught_up_to < next.seq); -- which must not be given it
             DELETE FROM cancellation WHERE ctid = ANY(ARRAY(
                 SELECT ctid FROM cancellation WHERE route = next.route AND seq = next.seq FOR UPDATE SKIP LOCKED));
             budget := budget - 1;

@@ -12,12 +12,13 @@ END $$;
 CREATE OR REPLACE FUNCTION {schema}.release(who text, known_tokens bigint[]) RETURNS void
 LANGUAGE plpgsql {pinned} AS $$
 DECLARE
-    owed run;
+    freed run[] := ARRAY(SELECT r FROM lock_runs_of(who) r WHERE token <> ALL(known_tokens));
 BEGIN
-    FOR owed IN SELECT * FROM lock_runs_of(who) WHERE token <> ALL(known_tokens) LOOP
-        UPDATE run SET worker = NULL, token = NULL, claimed = 0, counted = false
-        WHERE route = owed.route AND lane = owed.lane AND epoch = owed.epoch;
-    END LOOP;
+    UPDATE run SET worker = NULL, token = NULL, claimed = 0, counted = false
+    WHERE ctid = ANY(ARRAY(
+        SELECT place FROM unnest(freed) f, LATERAL (
+            SELECT ctid AS place FROM run WHERE route = f.route AND lane = f.lane AND epoch = f.epoch OFFSET 0) r));
+    PERFORM wake_tenants(array_agg(route), array_agg(tenant)) FROM unnest(freed) WHERE counted;
 END $$;
 
 -- A worker calls this on each new connection, and when its lease has lapsed. `since` changes only if
