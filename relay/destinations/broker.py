@@ -147,7 +147,7 @@ def _short_hash(text: str) -> str:
 async def _start(link: Link, messages: Sequence[Message], answers: Answers) -> None:
     try:
         if not link.open:
-            raise Lost("the connection to the broker was lost")
+            raise link.ended_by or Lost("the connection to the broker was lost")
         await link.publish(messages, answers)
     except Exception as error:
         answers.give_rest(error)

@@ -68,6 +68,7 @@ class Link:
 
     def __init__(self) -> None:
         self.open = True
+        self.ended_by: Exception | None = None
         self.waiting: set[Answers] = set()
 
     async def publish(self, messages: Sequence[Message], answers: Answers) -> None:
@@ -78,7 +79,7 @@ class Link:
         raise NotImplementedError
 
     def lose(self, error: Exception) -> None:
-        self.open = False
+        self.open, self.ended_by = False, self.ended_by or error
         self.fail_waiting(error)
 
     def fail_waiting(self, error: Exception) -> None:

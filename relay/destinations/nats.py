@@ -150,7 +150,9 @@ class _Publisher(Link):
                     closed_cb=self._closed,
                 )
                 await self._client.subscribe(f"{self._inbox}.*", cb=self._answered)
-                await self._client.flush()  # a refusal of the subscription comes before this answer
+                # A refusal comes before the second answer. The first ping may overtake the subscription.
+                await self._client.flush()
+                await self._client.flush()
                 if self._denied_inbox:
                     raise self._denied_inbox
             except BaseException as error:
