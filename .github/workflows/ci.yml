@@ -21,4 +21,6 @@ jobs:
       options: --init --shm-size 1g
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0 # the upgrade tests install the last release
       - run: .ci/run
