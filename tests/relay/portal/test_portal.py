@@ -40,6 +40,10 @@ def test_a_customer_takes_an_endpoint_through_its_life(customers, page, visit):
     def click(name):
         page.get_by_role("button", name=name, exact=True).first.click()
 
+    def told(text):
+        """An action is refused until the one before it has been answered."""
+        expect(page.locator("#toast")).to_contain_text(text)
+
     customers.configure(backoff=600)
     customers.project.start()
     visit("acme")
@@ -50,7 +54,7 @@ def test_a_customer_takes_an_endpoint_through_its_life(customers, page, visit):
     page.get_by_label("Topics").fill("ordr.*")
     assert violations(page) == []
     click("Add endpoint")
-    expect(page.get_by_role("status")).to_contain_text("No message can match the topic 'ordr.*'")
+    told("No message can match the topic 'ordr.*'")
     page.get_by_label("Topics").fill("order.*, test")
     click("Add endpoint")
     expect(page.locator("dl")).to_contain_text("<img src=x onerror=alert(1)>")
@@ -66,6 +70,7 @@ def test_a_customer_takes_an_endpoint_through_its_life(customers, page, visit):
     click("Rotate")
     expect(page.locator(".secret")).not_to_have_text(first)
     click("Send a test event")
+    told("Sent.")
     expect(page.get_by_role("row").filter(has_text="relay.test")).to_contain_text("200")
     [request] = customers.requests("acme")
     for secret in first, page.locator(".secret").inner_text():
@@ -76,14 +81,17 @@ def test_a_customer_takes_an_endpoint_through_its_life(customers, page, visit):
     customers.send(1, 2, key="a", tenant="acme")
     failing = page.locator("section", has_text="Failing messages")
     failing.get_by_role("button", name="Resend").click()
+    told("sent again")
     expect(failing.locator("td[data-label=Attempts]")).to_have_text("2")
     expect(page.get_by_text("<b>no</b>")).to_have_count(2)
     assert violations(page) == []
     click("Skip")
+    told("Skipped.")
     customers.wait_for("acme", 4)
     assert customers.got("acme")[1:] == [1, 1, 2]
 
     click("Disable")
+    told("Disabled.")
     expect(page.locator("dl")).to_contain_text("disabled")
     click("Enable")
     expect(page.locator("dl")).to_contain_text("active")
