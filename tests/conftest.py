@@ -7,6 +7,7 @@ that `project` runs reach it through PgBouncer.
 
 import os
 import secrets
+import signal
 from contextlib import ExitStack, contextmanager
 from urllib.parse import urlsplit
 
@@ -20,6 +21,10 @@ settings.register_profile(
     "relay", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
 )
 settings.load_profile("relay")
+
+# A shell starts background jobs with SIGINT ignored, which the commands that tests interrupt would inherit.
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @contextmanager

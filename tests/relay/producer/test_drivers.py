@@ -3,7 +3,6 @@
 import inspect
 import json
 import os
-import shutil
 import socket
 import subprocess
 import time
@@ -20,6 +19,7 @@ from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 
 import relay
 from relay.store.schema import migrate_sync
+from tests.support.validators import validator
 
 AWKWARD = "50% ' \\ $1 %s :name é"
 
@@ -190,9 +190,7 @@ async def test_the_wrong_kind_of_connection_names_the_right_one(db, database_url
 @pytest.fixture
 def pooled_url(database_url, tmp_path):
     """PgBouncer in transaction mode, where every client shares one server connection."""
-    program = shutil.which("pgbouncer", path=f"{os.environ['PATH']}{os.pathsep}/usr/sbin")
-    if not program:
-        pytest.skip("PgBouncer is not installed")
+    program = validator("pgbouncer")
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     target = " ".join(f"{name}={value}" for name, value in conninfo_to_dict(database_url).items())
