@@ -53,7 +53,7 @@ async def bind_routes(
             kept = tuple(each for each in handler.wrappers if each[0] not in (Layer.ISOLATION, *without))
             route = replace(route, target=replace(handler, wrappers=kept))
         is_refused = refusing and has_transaction(route)
-        calls[route.name] = Call(_refuse) if is_refused else call_for(route, routing, scopes)
+        calls[route.name] = Call(_refuse) if is_refused else call_for(route, scopes)
     return calls
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from pool import Scopes, is_async
 from relay.destination import Destination
-from relay.routing.routes import Route, Routing
+from relay.routing.routes import Route
 from relay.worker.soft_timeout import with_soft_timeout
 
 
@@ -22,7 +22,7 @@ class Call:
     """Whether it is a destination's, and not a handler's."""
 
 
-def call_for(route: Route, routing: Routing, scopes: Scopes) -> Call:
+def call_for(route: Route, scopes: Scopes) -> Call:
     call = _bare_call(route, scopes)
     return _traced(call, route) if "opentelemetry.trace" in sys.modules else call
 

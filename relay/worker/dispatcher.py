@@ -87,7 +87,7 @@ class Dispatcher(BackgroundService):
             await asyncio.wait(closing, timeout=LAST_WORDS)
 
     def _runners(self, route: Route) -> Runners:
-        call, slots = call_for(route, self._routing, self._scopes), route.options.concurrency
+        call, slots = call_for(route, self._scopes), route.options.concurrency
         if call.on_threads:
             slots = min(slots, self._threads.size * (call.batch or 1))
         window = Window(call.batch or 1, slots, THREAD_WIDENING if call.on_threads else 0.0)
