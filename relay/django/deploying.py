@@ -26,14 +26,14 @@ def after_migrate(using: str, verbosity: int = 1, **signal: Any) -> None:
     from pool import StartError
 
     try:
-        names = _deploy(using)
+        lines = _deploy(using)
     except (RelayError, StartError) as error:
         raise CommandError(
             f"The migrations ran, but the relay's routes were not registered. {error}\n"
             "To leave that to `manage.py relay migrate`, set RELAY_MIGRATE_ROUTES = False."
         ) from None
-    if names and verbosity >= 1 and (stdout := signal.get("stdout")):
-        stdout.write(f"Relay routes: {', '.join(names)}.\n")
+    if lines and verbosity >= 1 and (stdout := signal.get("stdout")):
+        stdout.write("\n".join(lines) + "\n")
 
 
 def _deploy(alias: str) -> list[str]:
@@ -50,5 +50,6 @@ def _deploy(alias: str) -> list[str]:
         if alias != outbox_alias() or not getattr(settings, "RELAY_MIGRATE_ROUTES", True):
             return []
         app = checked(load_app(os.environ.get("RELAY_APP") or WORKER_APP, None))
-        deploy(conn, name, app.routing)
-    return [route.name for route in app.routes]
+        notes = deploy(conn, name, app.routing)
+    names = ", ".join(route.name for route in app.routes)
+    return [f"Relay routes: {names}.", *notes] if names else notes

@@ -9,10 +9,12 @@ from relay.sources.settings import SourceList, build_sources
 from relay.store.sql_files import statement
 
 
-def set_up(conn: psycopg.Connection, schema: str, settings: Settings) -> list[str]:
+def set_up(conn: psycopg.Connection, schema: str, settings: Settings, routes: list[str]) -> list[str]:
     """For `relay migrate`. Returns a line for each thing that it did."""
     sources = build_sources(settings)
-    lines = list(triggers.install(conn, schema, sources.captures))
+    has_file = any(file.name != ".env" for file in settings.files)
+    app = triggers.Migrator(routes, settings.names("sources"), has_file)
+    lines = list(triggers.install(conn, schema, sources.captures, app))
     names, kinds = [source.name for source in sources.brokers], [source.kind for source in sources.brokers]
     conn.execute(statement("record_brokers", schema), [names, kinds])
     return lines

@@ -12,7 +12,8 @@ from relay.routing.routes import Routing
 
 def plug_in(setup: Setup, routing: Routing) -> Routing:
     host, routes = setup.host, routing.routes
-    routing = replace(routing, on_migrate=[*routing.on_migrate, partial(_set_up, setup)])
+    set_up = partial(_set_up, setup, [route.name for route in routes])
+    routing = replace(routing, on_migrate=[*routing.on_migrate, set_up])
     if not host.settings.names("sources"):
         return routing
 
@@ -39,7 +40,7 @@ def plug_in(setup: Setup, routing: Routing) -> Routing:
     )
 
 
-def _set_up(setup: Setup, conn: psycopg.Connection) -> Sequence[str]:
+def _set_up(setup: Setup, routes: list[str], conn: psycopg.Connection) -> Sequence[str]:
     from relay.sources.installing import set_up
 
-    return set_up(conn, setup.options.schema, setup.host.settings)
+    return set_up(conn, setup.options.schema, setup.host.settings, routes)

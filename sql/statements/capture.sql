@@ -20,7 +20,8 @@ FROM pg_attribute LEFT JOIN pg_attrdef ON adrelid = attrelid AND adnum = attnum
 WHERE attrelid = $1 AND attnum > 0 AND NOT attisdropped ORDER BY attnum;
 
 -- name: installed_captures
-SELECT name, table_name, function_name, digest, kind = 'table' AND (fires OR NOT deletes_rows), its_table, fires, fault
+SELECT name, table_name, function_name, digest, kind = 'table' AND (fires OR NOT deletes_rows), its_table, fires, fault,
+    app_routes
 FROM {schema}.source JOIN {schema}.captured_tables() c ON c.source = name ORDER BY name;
 
 -- name: capture_body
@@ -68,6 +69,9 @@ DELETE FROM {schema}.source WHERE name = $1;
 -- name: record_capture
 INSERT INTO {schema}.source (name, kind, table_name, function_name, digest, columns, shape, deletes_rows)
 VALUES ($1, $2::text, $3, $4, $5, $6::text[], {schema}.table_shape($7, $2::text, $6::text[]), $8);
+
+-- name: record_app_routes
+UPDATE {schema}.source SET app_routes = $2::text[] WHERE name = $1 AND app_routes <> $2::text[];
 
 -- name: count_rows
 SELECT count(*) FROM {table} t WHERE {after};

@@ -33,6 +33,23 @@ class Installed(NamedTuple):
     table_oid: int | None
     fires: bool
     fault: str | None
+    app_routes: list[str]
+
+
+class Migrator(NamedTuple):
+    """The app that migrates. Others may share the schema, and a change that no trigger saw is lost."""
+
+    routes: list[str]
+    sources: list[str]
+    """Disabled ones too."""
+    has_settings_file: bool
+
+    def owns(self, old: Installed) -> bool:
+        if old.name in self.sources:
+            return True
+        if self.routes or old.app_routes:
+            return not set(self.routes).isdisjoint(old.app_routes)
+        return self.has_settings_file
 
 
 def fit(conn: psycopg.Connection, schema: str, capture: Capture) -> Mapping:
@@ -54,10 +71,14 @@ def installed(conn: psycopg.Connection, schema: str) -> dict[str, Installed]:
     return {row[0]: Installed(*row) for row in conn.execute(statement("installed_captures", schema))}
 
 
-def install(conn: psycopg.Connection, schema: str, captures: Sequence[Capture]) -> Iterator[str]:
-    """Makes the triggers those of these sources and no others. Yields a line for each thing that it did."""
+def install(
+    conn: psycopg.Connection, schema: str, captures: Sequence[Capture], app: Migrator
+) -> Iterator[str]:
+    """Makes the app's triggers those of these sources. Yields a line for each thing that it did."""
     mappings = [fit(conn, schema, capture) for capture in captures]
     wanted = {mapping.name for mapping in mappings}
+    others = [old for old in installed(conn, schema).values() if old.name not in wanted]
+    unwanted = {old.name for old in others if app.owns(old)}
     for mapping in mappings:
         attempt = partial(_patiently, conn, schema, mapping.table.sql)
         moved = 0
@@ -65,10 +86,16 @@ def install(conn: psycopg.Connection, schema: str, captures: Sequence[Capture]) 
             moved += (rows := attempt(partial(_move_old_rows, conn, mapping)))
             if rows < FEW_ROWS:
                 break
-        yield from attempt(partial(_install, conn, mapping, wanted, moved))
+        yield from attempt(partial(_install, conn, mapping, unwanted, moved))
+        conn.execute(statement("record_app_routes", schema), [mapping.name, app.routes])
     for old in installed(conn, schema).values():
-        if old.name not in wanted:
+        if old.name in unwanted:
             yield _patiently(conn, schema, old.table_name, partial(_remove, conn, schema, old))
+        elif old.name not in wanted:
+            yield (
+                f"Source {old.name} is not in these settings. It may be another app's, so its trigger on "
+                f"{old.table_name} stays. To remove it, migrate with the source and enabled = false."
+            )
 
 
 def _fault(mapping: Mapping, found: Installed | None) -> str | None:
@@ -79,7 +106,7 @@ def _fault(mapping: Mapping, found: Installed | None) -> str | None:
     return found.fault
 
 
-def _install(conn: psycopg.Connection, mapping: Mapping, wanted: set[str], moved: int) -> list[str]:
+def _install(conn: psycopg.Connection, mapping: Mapping, unwanted: set[str], moved: int) -> list[str]:
     schema, table, name = mapping.schema, mapping.table, mapping.name
     before = installed(conn, schema)
     if not _fault(mapping, before.get(name)):
@@ -87,14 +114,14 @@ def _install(conn: psycopg.Connection, mapping: Mapping, wanted: set[str], moved
     _require_rights(mapping)
     on_table = [old for old in before.values() if old.table_oid == table.oid]
     # In the same transaction, so that a source that is renamed misses no row and sends none twice.
-    lines = [_remove(conn, schema, old) for old in on_table if old.name not in wanted]
+    lines = [_remove(conn, schema, old) for old in on_table if old.name in unwanted]
     _create(conn, mapping)
 
     line = f"Source {name} captures {table.sql}."
     if isinstance(mapping, OutboxRows) and _has_only_unsent_rows(mapping, before):
         moved += send_table(conn, mapping)
         line += f" Moved {moved:,} row{'s' * (moved != 1)} to the outbox." if moved else ""
-    elif not any(old.fires and (old.name == name or old.name not in wanted) for old in on_table):
+    elif not any(old.fires and (old.name == name or old.name in unwanted) for old in on_table):
         line += f" To send the rows that it already has, run: relay sources backfill {name}"
     return [*lines, line]
 
@@ -137,7 +164,7 @@ def _require_rights(mapping: Mapping) -> None:
 
 def _remove(conn: psycopg.Connection, schema: str, old: Installed) -> str:
     _drop(conn, schema, old.name, old.function)
-    return f"Source {old.name} is not in the settings, so its trigger on {old.table_name} is removed."
+    return f"Source {old.name} is no longer in the settings, so its trigger on {old.table_name} is removed."
 
 
 def _drop(conn: psycopg.Connection, schema: str, source: str, function: str) -> None:

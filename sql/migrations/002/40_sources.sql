@@ -9,6 +9,7 @@ CREATE TABLE {schema}.source (
     columns       text[], -- those that it reads
     shape         text, -- see `table_shape`
     deletes_rows  boolean NOT NULL DEFAULT false,
+    app_routes    text[] NOT NULL DEFAULT '{}', -- of the last app that migrated with it
     backfilled_to json, -- the last primary key that an unfinished backfill has sent
     -- For a broker: the last report of a host that reads it.
     reader        uuid,

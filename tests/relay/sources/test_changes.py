@@ -3,6 +3,8 @@ from concurrent.futures import ThreadPoolExecutor
 import psycopg
 import pytest
 
+import relay
+from relay.routing.routes import deploy
 from relay.sources.capture import backfill, triggers
 from relay.store.connection import connect
 from tests.support.pages import code_blocks
@@ -79,6 +81,28 @@ def test_a_key_of_several_columns_is_the_same_from_any_session_and_from_a_backfi
     assert sorted(sent[40:]) == sent[:40]
     db.execute("ALTER TABLE readings DROP CONSTRAINT readings_pkey")
     assert "out of date" in sources.state()["cause"]
+
+
+def test_only_the_app_that_set_a_source_up_removes_it_by_leaving_it_out(sources, db):
+    ours, theirs = (f'[routes.{name}]\nto = "stdout:"\n' for name in ("ours", "theirs"))
+    sources.migrate(ours + SOURCE)
+    for settings in "", theirs, theirs + SOURCE.replace("people", "folk") + 'operations = ["delete"]':
+        assert "Source people is not in these settings" in sources.migrate(settings)
+    db.execute("INSERT INTO users VALUES (1)")
+    assert len(sources.stored()) == 1
+    assert "people is no longer" in sources.migrate(ours)
+    assert "folk is no longer" in sources.migrate(SOURCE.replace("people", "folk") + "enabled = false")
+    assert sources.state() == {}
+
+
+def test_a_migration_from_a_folder_with_no_settings_removes_no_trigger(sources, db, tmp_path_factory):
+    sources.migrate(SOURCE)
+    app = relay.App(root=tmp_path_factory.mktemp("elsewhere"))
+    app.check()
+    with connect(sources.url) as conn:
+        deploy(conn, "relay", app.routing)
+    db.execute("INSERT INTO users VALUES (1)")
+    assert len(sources.stored()) == 1
 
 
 def test_a_source_that_is_renamed_sends_each_change_once(sources, db):

@@ -62,7 +62,7 @@ def test_debeziums_table_reaches_kafka_as_its_router_would_send_it_before_and_af
     assert record.value() == b'{"id": 7, "total": 12.50}'
 
     insert = "INSERT INTO outbox VALUES (gen_random_uuid(), 'order', '7', 'OrderChanged', %s)"
-    project.settings("")
+    project.settings('[routes.kafka]\nto = "kafka://localhost:9092"')
     assert "is removed" in project.cli("migrate").stdout
     project.db.execute(insert, ['"published by the connector"'])
     project.settings(code_blocks("debezium.md", "toml")[0])
