@@ -1,5 +1,7 @@
 """Checks what an application or a customer says of an endpoint."""
 
+import json
+import re
 from collections.abc import Mapping, Sequence
 from ipaddress import ip_address, ip_network
 
@@ -24,6 +26,15 @@ _resolver = Resolver()
 
 def several(given: str | Sequence[str]) -> list[str]:
     return [given] if isinstance(given, str) else list(given)
+
+
+def keys_in(given: str | Sequence[str]) -> list[str]:
+    """Text is read as hosts read their variable, which has several keys during a change of key."""
+    if not isinstance(given, str):
+        return list(given)
+    if given.lstrip().startswith("["):
+        return list(json.loads(given))
+    return [key for key in re.split("[,\r\n]", given) if key.strip()]
 
 
 def checked_url(text: str, route: Row) -> str:

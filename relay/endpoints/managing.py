@@ -45,7 +45,7 @@ class Endpoints:
 
     def __init__(self, url: str, schema: str = "relay", *, encryption_key: str | Sequence[str] = ()) -> None:
         self._open = partial(open_session, url, schema)
-        self._keys = fields.several(encryption_key)
+        self._keys = fields.keys_in(encryption_key)
         self._tenant: str | None = None
 
     def for_tenant(self, tenant: str) -> Self:

@@ -164,6 +164,13 @@ def test_two_patterns_overlap_if_some_topic_matches_both(first, second):
     assert overlap(f"{first}[ab]", f"{first}a") and not overlap(f"{first}[!a]", f"{first}a")
 
 
+@pytest.mark.parametrize("form", ["{},{}", "{}, {}", "{}\n{}\n", '["{}", "{}"]'])
+def test_several_keys_in_one_text_are_read_as_a_host_reads_its_variable(customers, form):
+    both = Endpoints(customers.url, encryption_key=form.format(customers.key, "n" * 32))
+    added = both.add("https://example.com/hooks")
+    assert customers.endpoints.secret(added["id"]) == added["secret"]
+
+
 def test_a_route_with_endpoints_is_not_removed(customers):
     customers.add("a")
     with pytest.raises(relay.RelayError, match="has 1 endpoint"):
