@@ -63,6 +63,24 @@ CREATE OR REPLACE FUNCTION {schema}.column_names(row_type regtype) RETURNS text[
         WHERE t.oid = row_type AND attnum > 0 AND NOT attisdropped ORDER BY attnum)
 $$;
 
+-- Like `to_json`, but the application's own types become their text where a cast of theirs to json fails.
+CREATE OR REPLACE FUNCTION {schema}.row_as_json(whole anyelement) RETURNS json LANGUAGE plpgsql AS $$
+DECLARE
+    kept json;
+BEGIN
+    RETURN to_json(whole);
+EXCEPTION WHEN OTHERS THEN
+    EXECUTE (
+        SELECT 'SELECT to_json(plain.*) FROM (SELECT ' || string_agg(format(
+            CASE WHEN atttypid < 16384 OR {schema}.payload_form(atttypid) = 'json' THEN '($1).%1$I'
+                ELSE 'CASE WHEN num_nulls(($1).%1$I) = 0 THEN concat(($1).%1$I) END AS %1$I' END,
+            attname), ', ' ORDER BY attnum) || ') plain'
+        FROM pg_catalog.pg_attribute JOIN pg_catalog.pg_type t ON typrelid = attrelid
+        WHERE t.oid = pg_typeof(whole) AND attnum > 0 AND NOT attisdropped
+    ) INTO kept USING whole;
+    RETURN kept;
+END $$;
+
 -- A row as JSON. If only some columns are to be `shown`, the others are null. But where one of those has
 -- been renamed, any column could be it, and the row is kept whole.
 CREATE OR REPLACE FUNCTION {schema}.row_showing(whole anyelement, shown text[]) RETURNS json LANGUAGE plpgsql STRICT AS $$
@@ -71,12 +89,13 @@ DECLARE
     nulls jsonb := (SELECT jsonb_object_agg(name, NULL::text) FROM unnest(names) name WHERE name <> ALL(shown));
 BEGIN
     IF shown = '{}' OR nulls IS NULL OR NOT shown <@ names THEN
-        RETURN to_json(whole);
+        RETURN {schema}.row_as_json(whole);
     END IF;
     BEGIN
-        RETURN to_json(jsonb_populate_record(whole, nulls));
+        RETURN {schema}.row_as_json(jsonb_populate_record(whole, nulls));
     EXCEPTION WHEN integrity_constraint_violation THEN -- a domain that forbids NULL
-        RETURN (SELECT json_object_agg(key, CASE WHEN key = ANY(shown) THEN value END) FROM json_each(to_json(whole)));
+        RETURN (SELECT json_object_agg(key, CASE WHEN key = ANY(shown) THEN value END)
+            FROM json_each({schema}.row_as_json(whole)));
     END;
 END $$;
 

@@ -69,6 +69,22 @@ def test_a_change_that_a_renamed_column_refused_is_retried(sources, db):
     assert sources.stored() == [{"old": {"address": "a"}, "new": {"address": "b"}}]
 
 
+def test_a_row_that_cannot_be_made_json_is_refused_and_fails_no_transaction(sources, db):
+    db.execute("""
+        CREATE TYPE mood AS ENUM ('calm');
+        CREATE FUNCTION label(mood) RETURNS text LANGUAGE sql AS 'SELECT $1::text';
+        CREATE FUNCTION as_json(mood) RETURNS json LANGUAGE sql AS 'SELECT to_json(label($1))';
+        CREATE CAST (mood AS json) WITH FUNCTION as_json;
+        ALTER TABLE users ADD mood mood, ADD notes jsonb
+    """)  # `label` is not on the trigger's search path
+    sources.migrate(SOURCE + 'columns = ["mood", "notes"]')
+    db.execute("INSERT INTO users VALUES (1, NULL, NULL, 'hunter2', 'calm', '[1]')")
+    [(body,)] = sources.refused("body")
+    assert b"hunter" not in body
+    sources.command("refused", "retry", "--all", "--yes")
+    assert sources.stored() == [{"old": None, "new": {"mood": "calm", "notes": [1]}}]
+
+
 def test_a_key_of_several_columns_is_the_same_from_any_session_and_from_a_backfill(sources, db):
     db.execute("CREATE TABLE readings (meter text, at timestamptz, last integer, PRIMARY KEY (meter, at))")
     sources.migrate('[sources.r]\nfrom = "changes:public.readings"')
