@@ -6,7 +6,7 @@ SELECT c.oid, format('%I.%I', nspname, relname), relowner::regrole::text, relnam
     ARRAY(SELECT right_to FROM unnest('{SELECT,UPDATE,DELETE,TRIGGER}'::text[]) right_to WHERE has_table_privilege(c.oid, right_to)),
     row_security_active(c.oid), {schema}.primary_key(c.oid),
     (SELECT min(conrelid::regclass::text) FROM pg_constraint WHERE confrelid = c.oid),
-    current_setting('track_commit_timestamp')::boolean, quote_ident(current_user)
+    current_setting('track_commit_timestamp')::boolean, quote_ident(current_user), {schema}.heir_of(c.oid)
 FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
 WHERE relkind IN ('r', 'p') AND relname IN ($2::text::name, lower($2)::name)
     AND CASE WHEN $1::text IS NULL THEN pg_table_is_visible(c.oid) ELSE nspname IN ($1::name, lower($1)::name) END

@@ -50,6 +50,7 @@ class Table:
     referenced_by: str | None
     has_commit_times: bool
     role: str
+    heir: str | None
 
     @classmethod
     def find(cls, conn: psycopg.Connection, schema: str, source: str, name: TableName) -> Self:
@@ -61,6 +62,11 @@ class Table:
         if table.is_relays_own:
             raise RelayError(
                 f"sources.{source}: {table.sql} is in the relay's own schema. Name a table of the app's."
+            )
+        if table.heir:
+            raise RelayError(
+                f"sources.{source}: {table.heir} inherits from {table.sql}, and no trigger on that sees its "
+                "rows. Capture a table that has no children, or use PARTITION BY."
             )
         return table
 

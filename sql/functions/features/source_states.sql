@@ -13,6 +13,12 @@ CREATE OR REPLACE FUNCTION {schema}.primary_key(its_table oid) RETURNS text[] LA
         WHERE conrelid = its_table AND contype = 'p' AND attrelid = its_table AND attnum = number ORDER BY n)
 $$;
 
+-- A table that inherits from this one. Unlike a partition, it does not get the trigger.
+CREATE OR REPLACE FUNCTION {schema}.heir_of(its_table oid) RETURNS text LANGUAGE sql STABLE AS $$
+    SELECT min(inhrelid::regclass::text) FROM pg_catalog.pg_inherits JOIN pg_catalog.pg_class c ON c.oid = inhrelid
+    WHERE inhparent = its_table AND NOT relispartition
+$$;
+
 -- All that a trigger's function presumes of its table.
 CREATE OR REPLACE FUNCTION {schema}.table_shape(its_table oid, kind text, columns text[]) RETURNS text
 LANGUAGE sql STABLE AS $$
@@ -28,6 +34,7 @@ LANGUAGE sql STABLE {scanning} AS $$
     SELECT s.name, tgrelid, coalesce(fires, false), CASE
         WHEN t.oid IS NULL THEN 'is missing'
         WHEN NOT fires THEN 'is disabled'
+        WHEN heir_of(tgrelid) IS NOT NULL THEN 'misses the rows of ' || heir_of(tgrelid) || ', which inherits from it'
         WHEN gone IS NOT NULL THEN 'is out of date: it reads the column ' || gone || ', which is gone'
         WHEN s.shape <> table_shape(tgrelid, s.kind, s.columns) THEN 'is out of date: the table has changed'
         WHEN s.digest <> encode(sha256(convert_to(prosrc, 'UTF8')), 'hex') THEN 'is out of date: its function was edited'

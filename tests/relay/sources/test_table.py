@@ -193,6 +193,14 @@ def test_a_role_that_migrates_is_told_each_right_that_it_lacks(sources, db, role
     assert (sources.stored(), left(db), sources.state()) == ([1], [2], {})
 
 
+def test_a_table_that_another_inherits_from_is_not_taken_for_captured(sources, db):
+    sources.migrate(SOURCE + "keep = true")
+    db.execute("CREATE TABLE recent () INHERITS (outbox)")
+    assert "inherits" in sources.state()["cause"]
+    with pytest.raises(RelayError, match="recent inherits from"):
+        sources.migrate(SOURCE + "keep = true")
+
+
 def test_the_documented_mapping_captures_a_partitioned_table_of_bytes(sources, db, role):
     db.execute(f"""
         CREATE SCHEMA shop AUTHORIZATION {role[0]}
