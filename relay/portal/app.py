@@ -1,6 +1,7 @@
 """The portal: who a request is from, and so whose endpoints it may touch."""
 
 import inspect
+import logging
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from uuid import UUID
@@ -10,9 +11,14 @@ from relay.dashboard.site import Refused, Site  # first, since it says which ext
 # isort: split
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
+from starlette.responses import Response
 
+from pool import redact
 from relay.endpoints import Endpoints
 from relay.portal import api
+from relay.store.connection import Unavailable
+
+log = logging.getLogger("relay")
 
 Tenant = str | int | UUID | None
 TenantOf = Callable[[Request], Tenant | Awaitable[Tenant]]
@@ -43,3 +49,9 @@ class Portal(Site):
             return api.Customer(endpoints.for_tenant(str(tenant)), route, most_endpoints, most_in_flight)
 
         super().__init__(Path(__file__).parent / "static", api.READS, api.CHANGES, admit)
+
+    async def failure(self, request: Request, error: Exception) -> Response:
+        if isinstance(error, Unavailable):  # its text names the database's address and role
+            log.warning("The portal cannot answer. %s", redact(str(error)))
+            error = Refused("Webhooks cannot be managed just now. Try again shortly.", 503)
+        return await super().failure(request, error)

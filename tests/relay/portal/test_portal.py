@@ -1,10 +1,12 @@
 import pytest
 from playwright.sync_api import expect
+from psycopg.conninfo import make_conninfo
 from standardwebhooks import Webhook
 from starlette.applications import Starlette
 from starlette.routing import Mount
 from starlette.testclient import TestClient
 
+from relay.endpoints import Endpoints
 from relay.portal import Portal, api
 from tests.support.browser import browser, page, serving, violations  # noqa: F401
 from tests.support.pages import code_blocks
@@ -187,3 +189,10 @@ def test_the_manual_s_example_works(customers, monkeypatch):
         await names["app"](scope | {"session": {"tenant": "acme"}}, receive, send)
 
     assert [each["id"] for each in TestClient(signed_in).get("/webhooks/api/endpoints").json()] == [str(id)]
+
+
+def test_a_customer_is_told_nothing_of_a_database_that_is_away(database_url, caplog):
+    endpoints = Endpoints(make_conninfo(database_url, user="shop_admin"))
+    answer = TestClient(Portal(endpoints, lambda request: "acme")).get("/api/endpoints")
+    assert answer.status_code == 503 and "shop_admin" not in answer.text
+    assert "shop_admin" in caplog.text
