@@ -1,1 +1,1 @@
-"""What a worker does. `verdict`, `ledger` and `pace` decide; the other modules act."""
+"""What a worker does. `planning`, `verdict`, `breaker` and `pace` decide; the other modules act."""
