@@ -12,7 +12,8 @@ BEGIN
             SELECT FROM dropped d WHERE d.id = m.id AND d.route = route_id AND d.seq = j.seq AND d.how = 'retried'
             OFFSET 0))
             AND NOT (j.seq < m.seq AND EXISTS (
-                SELECT FROM job done WHERE done.message_id = m.id AND done.route = route_id AND done.succeeded OFFSET 0))
+                SELECT FROM job done
+                WHERE done.message_id = m.id AND done.route = route_id AND done.seq >= j.seq AND done.succeeded OFFSET 0))
         ORDER BY j.seq DESC LIMIT 1
     ) last WHERE m.seq = ANY(seqs);
 END $$;
@@ -29,8 +30,10 @@ BEGIN
         RETURN 'cancelled';
     END IF;
     INSERT INTO job (message_id, route, seq, key, saver, checkpoint, progress)
-    SELECT id, route_id, seq, key, me, new_checkpoint, new_progress FROM message
-    WHERE seq = its_seq AND fate(route_id, its_seq) IN ('running', 'waiting')
+    SELECT id, route_id, seq, key, me,
+        -- A copy's first record takes over the checkpoint that it began with.
+        coalesce(new_checkpoint, (SELECT checkpoint FROM read_jobs(route_name, ARRAY[its_seq]) WHERE is_copy)), new_progress
+    FROM message WHERE seq = its_seq AND fate(route_id, its_seq) IN ('running', 'waiting')
     ON CONFLICT (message_id, route, seq) DO UPDATE SET saver = me, updated_at = now(),
         checkpoint = coalesce(new_checkpoint, job.checkpoint), progress = coalesce(new_progress, job.progress)
     WHERE job.saver = me OR job.saver IS NOT DISTINCT FROM saver_before;
@@ -57,13 +60,13 @@ BEGIN
 END $$;
 
 -- Looks at the next `step` records that are past their retention, and deletes those whose message has
--- ended and is no dead letter. It moves the position on, to NULL at the end.
+-- ended, is no dead letter and was not retried as a copy. It moves the position on, to NULL at the end.
 CREATE OR REPLACE FUNCTION {schema}.prune_jobs(
     keep_seconds float8, step integer, INOUT at_time timestamptz, INOUT at_seq bigint
 ) LANGUAGE plpgsql {pinned} AS $$
 BEGIN
     WITH next AS (
-        SELECT ctid AS place, updated_at, route, seq, succeeded FROM job
+        SELECT ctid AS place, updated_at, message_id, route, seq, succeeded FROM job
         WHERE (updated_at, seq) > (coalesce(at_time, '-infinity'), coalesce(at_seq, 0))
             AND updated_at < now() - make_interval(secs => least(keep_seconds, 1e10))
         ORDER BY updated_at, seq LIMIT step FOR UPDATE SKIP LOCKED
@@ -71,7 +74,11 @@ BEGIN
         DELETE FROM job WHERE ctid = ANY(ARRAY(
             SELECT place FROM next WHERE CASE WHEN succeeded THEN true ELSE
                 (fate(route, seq) IN ('waiting', 'running')) IS NOT TRUE
-                AND NOT EXISTS (SELECT FROM dead_letter d WHERE d.route = next.route AND d.seq = next.seq OFFSET 0) END))
+                AND NOT EXISTS (SELECT FROM dead_letter d WHERE d.route = next.route AND d.seq = next.seq OFFSET 0)
+                AND NOT EXISTS (
+                    SELECT FROM dropped d
+                    WHERE d.id = next.message_id AND d.route = next.route AND d.seq = next.seq AND d.how = 'retried' OFFSET 0)
+            END))
     )
     SELECT updated_at, seq INTO at_time, at_seq FROM next ORDER BY updated_at, seq OFFSET step - 1;
 END $$;

@@ -12,6 +12,8 @@ from click.testing import CliRunner
 import pool
 import relay
 from relay.admin import Admin
+from relay.admin.dead import EVERY
+from relay.admin.replay import History
 from relay.cli import main
 from tests.support.pages import code_blocks
 
@@ -135,6 +137,37 @@ def test_a_retried_dead_letter_goes_on_from_its_checkpoint(app, outbox, db, data
     assert brief(db, id)[0] == "waiting"
     box.run_due()
     assert brief(db, id)[:2] == ("succeeded", 7)
+
+
+@pytest.mark.parametrize("case", ["saves only progress", "is past retention", "is a replay"])
+def test_a_retried_dead_letter_keeps_its_checkpoint_though_it(case, app, outbox, db, database_url):
+    seen, admin = [], Admin(database_url)
+
+    @app.handler("t")
+    def work(message: relay.Message, job: relay.Job):
+        seen.append(job.checkpoint)
+        if case == "is a replay" and len(seen) == 1:
+            return
+        if job.checkpoint is None:
+            job.save(7)
+            raise relay.Reject("broken")
+        if case == "saves only progress" and message.attempt == 1:
+            job.save(progress=0.5)
+            raise relay.Retry(after=0)
+
+    box = outbox()
+    relay.enqueue(db, "t", 1)
+    box.run_due()
+    if case == "is a replay":
+        assert admin.replay.send(History("work")) == 1
+        box.run_due()
+    assert admin.dead.retry(EVERY) == 1
+    if case == "is past retention":
+        db.execute("SELECT relay.prune_jobs(0, 100, NULL, NULL)")
+    box.run_due()
+    box.advance("1m")
+    box.run_due()
+    assert (seen[-1], box.dead_letters()) == (7, [])
 
 
 def test_an_overtaken_attempt_cannot_turn_the_checkpoint_back(app, outbox, db):
