@@ -27,8 +27,10 @@ CREATE OR REPLACE FUNCTION {schema}.likely_seqs(wanted uuid, known_seq bigint) R
 LANGUAGE plpgsql STABLE {pinned} AS $$
 DECLARE
     seqs bigint[] := ARRAY(
-        SELECT seq FROM job WHERE message_id = wanted UNION SELECT seq FROM dead_letter WHERE id = wanted
-        UNION SELECT seq FROM dropped WHERE id = wanted AND seq > 0
+        SELECT seq FROM (
+            SELECT route, seq FROM job WHERE message_id = wanted UNION ALL SELECT route, seq FROM dead_letter WHERE id = wanted
+            UNION ALL SELECT route, seq FROM dropped WHERE id = wanted AND seq > 0
+        ) recorded WHERE NOT EXISTS (SELECT FROM route r WHERE r.id = recorded.route AND r.definition ? 'after_dead')
         UNION SELECT seq FROM message WHERE seq = known_seq AND id = wanted);
 BEGIN
     IF seqs = '{}' THEN
@@ -78,7 +80,7 @@ BEGIN
             UNION ALL SELECT route, seq FROM dropped WHERE id = wanted
         ) everywhere GROUP BY route
     ) its
-    JOIN route r ON r.id = its.route
+    JOIN route r ON r.id = its.route AND (r.definition ? 'after_dead') IS NOT TRUE
     LEFT JOIN job j ON j.message_id = wanted AND j.route = its.route AND j.seq = its.seq
     LEFT JOIN dead_letter letter ON letter.route = its.route AND letter.seq = its.seq
     LEFT JOIN LATERAL (

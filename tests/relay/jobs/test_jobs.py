@@ -200,6 +200,32 @@ def test_a_checkpoint_is_refused_beside_a_transaction_that_could_roll_back(app, 
     assert "outlive the handler's transaction" in brief(db, bad)[3]
 
 
+def test_an_after_dead_function_is_no_part_of_the_outcome(app, outbox, db):
+    mended = []
+
+    @app.handler("t")
+    def work(message: relay.Message):
+        if not mended:
+            raise relay.Reject("broken")
+
+    @app.after_dead("work", track=True)
+    def tell(message: relay.Message):
+        if message.key == "untold":
+            raise relay.Reject("the pager is down")
+
+    box = outbox()
+    ids = [relay.enqueue(db, "t", 1, key=key) for key in ("told", "untold")]
+    box.run_due()
+    assert [brief(db, id) for id in ids] == [("dead", None, None, "broken")] * 2
+    mended.append(True)
+    db.execute(
+        "SELECT relay.resolve_dead(array_agg(route), array_agg(seq), true)"
+        " FROM relay.dead_letter WHERE error = 'broken'"
+    )
+    box.run_due()
+    assert [brief(db, id)[0] for id in ids] == ["succeeded"] * 2
+
+
 def test_a_route_that_is_catching_up_answers_for_itself(app, outbox, db):
     app.handler("t", name="audit")(lambda message: None)
     relay.enqueue_many(db, [("backlog", 1)] * 50)
