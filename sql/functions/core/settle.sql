@@ -110,7 +110,9 @@ BEGIN
     ), stored AS (
         INSERT INTO run (route, lane, first_seq, last_seq, size, due, worker, token, claimed, counted, width, {inherited})
         SELECT route, lane, seq, seq, 1,
-            CASE WHEN dead THEN held() ELSE moment + make_interval(secs => delay) - later * interval '1 microsecond' END,
+            -- One that was cancelled meanwhile does not die: the next claim drops it.
+            CASE WHEN dead AND NOT EXISTS (SELECT FROM cancellation c WHERE c.route = told.route AND c.seq = told.seq OFFSET 0)
+                THEN held() ELSE moment + make_interval(secs => delay) - later * interval '1 microsecond' END,
             CASE WHEN running THEN me END, CASE WHEN running THEN new_token END, running::integer,
             running AND counted, 1, {inherited}
         FROM told

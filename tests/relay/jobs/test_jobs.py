@@ -288,6 +288,20 @@ def test_cancelling_reaches_each_stage_and_frees_the_key(app, outbox, db):
     assert not relay.cancel(db, id=ids["last"]) and not box.dead_letters()
 
 
+def test_a_cancelled_attempt_that_fails_makes_no_dead_letter_and_frees_its_key(app, outbox, db):
+    @app.handler("t")
+    def work(message: relay.Message):
+        if message.payload == "unwanted":
+            assert relay.cancel(db, id=message.id)
+            raise relay.Reject("its document is gone")
+
+    box = outbox()
+    ids = [relay.enqueue(db, "t", name, key="k") for name in ("unwanted", "next")]
+    ids.append(relay.enqueue(db, "t", "unwanted"))
+    assert len(box.run_due()) == 3
+    assert [brief(db, id)[0] for id in ids] == ["cancelled", "succeeded", "cancelled"]
+
+
 def test_an_open_transaction_that_cancels_holds_up_no_other_message(app, outbox, db, database_url):
     @app.handler("t")
     def work(message: relay.Message):
