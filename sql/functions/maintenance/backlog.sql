@@ -15,12 +15,17 @@ BEGIN
 END $$;
 
 -- NULL until a route has been failing for longer than one failure and a few quick retries take. A
--- route to customers has many receivers, and does not fail as a whole.
+-- route to customers has many receivers, and does not fail as a whole. A long job delivers nothing for hours,
+-- so one that still saves well after the last failure counts in its place.
 CREATE OR REPLACE FUNCTION {schema}.failing_since(route_id integer) RETURNS timestamptz LANGUAGE plpgsql STABLE {pinned} AS $$
 BEGIN
     RETURN (
-        SELECT since FROM route_failing
-        WHERE route = route_id AND since <= now() - interval '10 s' AND NOT is_delivery_route((SELECT name FROM route WHERE id = route_id)));
+        SELECT since FROM route_failing f JOIN route r ON r.id = f.route
+        WHERE f.route = route_id AND since <= now() - interval '10 s' AND NOT is_delivery_route(r.name)
+            AND CASE WHEN r.definition ? 'track' THEN NOT EXISTS (
+                SELECT FROM running_jobs(1000) j
+                WHERE j.route = r.name AND j.updated_at > greatest(since, r.last_error_at) + interval '10 s'
+            ) ELSE true END);
 END $$;
 
 -- Keys' runs that wait for a lone message which is dead or backing off. They look due until a claim comes

@@ -252,6 +252,23 @@ def test_an_async_handler_behind_a_plain_decorator_succeeds_only_once_it_has_run
     assert [brief(db, id)[:2] for id in (good, bad)] == [("succeeded", 0.5), ("waiting", None)]
 
 
+def test_a_route_is_not_failing_while_its_job_goes_on_after_a_failure(app, outbox, db, database_url):
+    failing = []
+
+    @app.handler("t")
+    def work(message: relay.Message, job: relay.Job):
+        db.execute("INSERT INTO relay.route_failing SELECT id, now() - interval '1h' FROM relay.route")
+        for failed_ago in "0", "1h":
+            db.execute("UPDATE relay.route SET last_error_at = now() - %s::interval", [failed_ago])
+            job.save(progress=0.5)
+            failing.append(Admin(database_url).status()["routes"]["work"]["failing_since"] is not None)
+
+    box = outbox()
+    relay.enqueue(db, "t", 1)
+    box.run_due()
+    assert failing == [True, False]
+
+
 def test_a_batch_handler_cannot_be_tracked(app):
     app.handler("t", name="many", batch=5, track=True)(lambda messages: None)
     with pytest.raises(pool.StartError, match="many has batch"):
