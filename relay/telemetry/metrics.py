@@ -29,7 +29,7 @@ _ROUTE_GAUGES: dict[str, tuple[str, Callable[[RouteState], float]]] = {
     "held_keys": ("Keys that a dead letter holds.", lambda route: route.owed.held_keys),
     "oldest_seconds": ("Age of the oldest pending message.", lambda route: route.owed.oldest_seconds),
     "waiting_seconds": (
-        "The same, but for running first attempts.",
+        "The same, but for running first attempts and snoozes.",
         lambda route: route.owed.waiting_seconds,
     ),
     "dead_letters": ("Dead letters, counted up to 10,000.", lambda route: route.dead_letters),

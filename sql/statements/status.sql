@@ -19,7 +19,9 @@ WITH by_tenant AS (
         sum(size - claimed) FILTER (WHERE due <= (SELECT statement_timestamp())) AS due,
         min(first_seq) FILTER (WHERE due < {schema}.held() AND (lane # route = ANY($1::bigint[])) IS FALSE) AS oldest_seq,
         min(first_seq) FILTER (
-            WHERE due < {schema}.held() AND (size > claimed OR attempts > 0) AND (lane # route = ANY($1::bigint[])) IS FALSE
+            WHERE due < {schema}.held() AND (lane # route = ANY($1::bigint[])) IS FALSE AND (attempts > 0 OR size > claimed AND (
+                due <= (SELECT statement_timestamp()) -- a snooze is the handler's own choice
+                OR route = ANY(ARRAY(SELECT id FROM {schema}.route WHERE slowed_until > now()))))
         ) AS waiting_seq
     FROM {schema}.run GROUP BY route, tenant
 ), owed AS (

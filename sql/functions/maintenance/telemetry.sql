@@ -19,7 +19,8 @@ BEGIN
             count(*) FILTER (WHERE attempts > 0 AND due < held()) AS failing,
             count(*) FILTER (WHERE due = held()) AS held,
             min(first_seq) FILTER (WHERE due < held() AND NOT is_parked) AS oldest,
-            min(first_seq) FILTER (WHERE due < held() AND NOT is_parked AND (size > claimed OR attempts > 0)) AS waiting
+            min(first_seq) FILTER (WHERE due < held() AND NOT is_parked AND (attempts > 0 OR size > claimed AND (
+                due <= now() OR route IN (SELECT id FROM route WHERE slowed_until > now())))) AS waiting
         FROM (
             SELECT * FROM run WHERE ctid >= start AND ctid < stop
             UNION ALL

@@ -89,6 +89,24 @@ def test_every_other_ending_has_its_state(app, outbox, db):
     assert brief(db, unrouted)[0] == "cancelled"
 
 
+def test_a_message_that_snoozes_does_not_make_its_route_behind(app, outbox, db, database_url):
+    @app.handler("t")
+    def poll(message: relay.Message):
+        raise relay.Snooze(after="1h")
+
+    def waited():
+        [(counted,)] = db.execute("SELECT waiting_seconds FROM relay.count_runs(NULL, 0)")
+        return [counted > 300, Admin(database_url).status()["routes"]["poll"]["waiting_seconds"] > 300]
+
+    box = outbox()
+    relay.enqueue(db, "t", 1)
+    box.run_due()
+    box.advance("10m")
+    assert waited() == [False, False]
+    db.execute("UPDATE relay.route SET slowed_until = now() + interval '1h'")  # its destination's choice
+    assert waited() == [True, True]
+
+
 def test_the_tracked_route_answers_and_two_of_them_need_a_name(app, outbox, db):
     app.handler("*", name="audit")(lambda message: "unkept")
     app.handler("one", "two", name="a", track=True)(lambda message: "A")
