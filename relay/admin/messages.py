@@ -118,6 +118,7 @@ def _erase_once(session: Session, key: str, progress: Progress, *, force: bool) 
         erased += count
         progress(count)
 
+    note(session.value("erase_thens", key))
     note(session.value("erase_outbox", key))
     step: Row = {"at_seq": 0}
     while step["at_seq"] is not None:

@@ -7,6 +7,7 @@ from relay.admin.session import Row
 _STATES = {
     "in_outbox": "Waits for a host to take it in.",
     "delayed": "Waits in the outbox.",
+    "after_group": "Waits for the parts of its group to end.",
     "unrouted": "Waits for a route that matches its topic.",
     "pending": "Waits for a worker.",
     "in_flight": "A worker has it.",

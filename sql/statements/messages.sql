@@ -97,7 +97,10 @@ SELECT id, NULL, (SELECT name FROM {schema}.route WHERE id = only_route),
     CASE WHEN deliver_at > now() THEN 'delayed' ELSE 'in_outbox' END, key,
     {schema}.endpoint_on(only_route, key, headers), NULL, NULL, NULL,
     CASE WHEN deliver_at > now() THEN deliver_at END, NULL, NULL, NULL
-FROM {schema}.outbox_rows() WHERE id = ANY($1::uuid[]);
+FROM {schema}.outbox_rows() WHERE id = ANY($1::uuid[])
+UNION ALL
+SELECT id, NULL, NULL, 'after_group', key, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL
+FROM {schema}.message_group WHERE id = ANY($1::uuid[]) AND topic IS NOT NULL;
 
 -- name: story_message
 -- Of a message that was dropped before it reached the log, only the topic is left.
@@ -111,6 +114,9 @@ FROM (
     UNION ALL
     SELECT id, topic, key, created_at, headers, payload, payload_bytes, shared_payload
     FROM {schema}.outbox_rows() WHERE id = $1 AND $2 IS NULL
+    UNION ALL
+    SELECT id, topic, key, created_at, headers, payload, payload_bytes, NULL
+    FROM {schema}.message_group WHERE id = $1 AND topic IS NOT NULL
     UNION ALL
     SELECT id, topic, NULL, NULL, NULL, NULL, NULL, NULL FROM {schema}.dropped WHERE id = $1
     LIMIT 1

@@ -85,7 +85,11 @@ SELECT (SELECT count(*) FROM {schema}.outbox WHERE $1 IN (key, {schema}.original
     (SELECT count(*) FROM {schema}.dead_letter d
      WHERE $1 IN (key, {schema}.original_key(key, headers))
         AND NOT EXISTS (SELECT FROM {schema}.message WHERE seq = d.seq)) AS dead_letters,
+    (SELECT count(*) FROM {schema}.message_group WHERE key = $1) AS thens,
     (SELECT count(*) FROM {schema}.refused WHERE key = $1) AS refused;
+
+-- name: erase_thens
+SELECT {schema}.drop_thens(ARRAY(SELECT watch FROM {schema}.message_group WHERE key = $1));
 
 -- name: erase_outbox
 SELECT {schema}.erase_outbox($1);

@@ -5,7 +5,7 @@ import { badge, card, clipped, counted, duration, filters, h, link, messageLink,
 import { get } from "./server.js";
 import { cancel, progress } from "./work.js";
 
-const OWED = ["in_outbox", "delayed", "unrouted", "pending", "in_flight", "retrying", "held"];
+const OWED = ["after_group", "in_outbox", "delayed", "unrouted", "pending", "in_flight", "retrying", "held"];
 
 function facts(found) {
   const canCancel = found.deliveries.some(({ state }) => OWED.includes(state));

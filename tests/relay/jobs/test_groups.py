@@ -5,6 +5,7 @@ import psycopg
 import pytest
 
 import relay
+from relay.admin import Admin
 from relay.jobs.duties import groups_at_rest
 from relay.store.database import Database
 
@@ -88,6 +89,14 @@ def test_a_then_that_is_cancelled_or_erased_never_comes(app, outbox, db):
     box.assert_not_enqueued("then")
     assert relay.result(db, id).state == "cancelled"
     assert db.execute("SELECT FROM relay.watched").fetchall() == []
+
+
+def test_a_then_that_waits_is_shown_and_is_counted_when_erased(db, database_url):
+    messages, id = Admin(database_url).messages, uuid4()
+    relay.enqueue_many(db, [("part", 1)], then=relay.Outgoing("then", 2, id=id, key="ada"))
+    story = messages.show(id)
+    assert (story["topic"], [each["state"] for each in story["deliveries"]]) == ("then", ["after_group"])
+    assert [messages.count_key("ada"), messages.erase("ada"), messages.count_key("ada")] == [1, 1, 0]
 
 
 def test_a_part_that_had_no_route_counts_once_a_route_has_delivered_it(app, outbox, db):
