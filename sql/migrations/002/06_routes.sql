@@ -21,8 +21,36 @@ ALTER TABLE {schema}.route
     ADD caught_up_to bigint,
     ADD missed_after bigint; -- intake has passed the route by since this seq
 
--- Version 1 took nothing in while a route was behind, so such a route has missed nothing. What it has been
--- given is still in the outbox, and goes first: see `catch_up`.
+-- Version 1 caught a route up by way of the outbox, where negative positions kept the log's order. What is
+-- there would overtake what is still in the log, so such a job is finished in the same way.
+DO $$
+DECLARE
+    ahead CONSTANT bigint := -(1::bigint << 62);
+    behind record;
+BEGIN
+    FOR behind IN
+        SELECT * FROM {schema}.route WHERE (unrouted_after IS NOT NULL OR history_after IS NOT NULL)
+            AND EXISTS (SELECT FROM {schema}.outbox WHERE position < 0 AND deliver_at IS NULL)
+    LOOP
+        INSERT INTO {schema}.outbox (position, created_at, id, only_route, topic, key, headers, payload, payload_bytes)
+        OVERRIDING SYSTEM VALUE
+        SELECT ahead + seq, created_at, id, behind.id, topic, key, headers, payload, payload_bytes FROM {schema}.message
+        WHERE seq > behind.history_after AND taken_at >= behind.history_since AND routes <> '{}' AND NOT is_copy
+            AND {schema}.takes(topic, behind.likes, behind.regexes);
+        WITH adopted AS (
+            DELETE FROM {schema}.message
+            WHERE routes = '{}' AND seq > behind.unrouted_after AND {schema}.takes(topic, behind.likes, behind.regexes)
+            RETURNING *
+        )
+        INSERT INTO {schema}.outbox (position, created_at, id, topic, key, headers, payload, payload_bytes)
+        OVERRIDING SYSTEM VALUE
+        SELECT ahead + seq, created_at, id, topic, key, headers, payload, payload_bytes FROM adopted;
+        UPDATE {schema}.route SET unrouted_after = NULL, history_after = NULL WHERE id = behind.id;
+        UPDATE {schema}.outbox_floor SET floor = ahead;
+    END LOOP;
+END $$;
+
+-- Any other has been given nothing yet. Nor has it missed anything, since version 1 took nothing in meanwhile.
 UPDATE {schema}.route SET caught_up_to = least(unrouted_after, history_after),
     missed_after = (SELECT coalesce(max(seq), 0) FROM {schema}.message)
 WHERE unrouted_after IS NOT NULL OR history_after IS NOT NULL;
