@@ -178,3 +178,13 @@ def test_claims_lock_routes_in_one_order_and_answer_in_the_order_asked(desk):
     claim = "SELECT route FROM unnest(relay.claim('w', 2, 1, '{2,1}', '{1,1}', '{1,1}', NULL))"
     assert desk.db.execute(claim).fetchall() == [(2,), (1,)]
     assert desk.db.execute("SELECT route FROM awaited ORDER BY n").fetchall() == [(1,), (2,)]
+
+
+def test_keys_that_wait_at_every_higher_priority_do_not_hide_the_lone_messages_that_they_wait_for(desk):
+    for n in range(200):
+        desk.put("first", key=str(n), priority=-100, intake=False)
+    desk.intake()
+    for n in range(200):
+        desk.put("second", key=str(n), priority=n - 99, intake=False)
+    desk.intake()
+    assert desk.take(2) == ["first", "second"]

@@ -163,7 +163,8 @@ BEGIN
     SELECT its.id, its.epoch, 0, '', due FROM (SELECT due FROM line(its.id, its.epoch, 0, '') LIMIT 1) plain
     WHERE due <= moment AND NOT EXISTS (SELECT FROM ticket WHERE route = its.id AND epoch = its.epoch AND tenant = '' AND priority = 0);
 
-    FOR round IN 0..31 LOOP
+    -- Each of the 201 priorities may use up a round on keys that wait for a lower one's lone messages.
+    FOR round IN 0..231 LOOP
         SELECT priority INTO level FROM first_tickets(its.id, its.epoch) first WHERE due <= moment
         ORDER BY CASE WHEN helps_starved AND round = 0
             AND (SELECT due FROM line(its.id, its.epoch, first.priority, first.tenant) LIMIT 1) < moment - interval '10 s'
