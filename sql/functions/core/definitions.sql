@@ -78,7 +78,8 @@ BEGIN
             END IF;
         END IF;
         wanted := given - '{served, since, ago}'::text[];
-        its_digest := left(encode(sha256(convert_to(wanted::text, 'UTF8')), 'base64'), 16);
+        -- With the id, since a route that was renamed may once have had this very definition.
+        its_digest := left(encode(sha256(convert_to(route_id || wanted::text, 'UTF8')), 'base64'), 16);
         SELECT * INTO top FROM deployed(route_id);
         IF top.digest = its_digest THEN
             UPDATE route_definition SET by_migrate = true, deployed_at = clock_timestamp(), served = false

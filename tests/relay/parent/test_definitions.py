@@ -163,6 +163,17 @@ def test_a_former_name_is_the_same_route_to_both_releases_and_through_a_rollback
     assert names() == ([("billing",)], [("billing",)])
 
 
+def test_a_new_route_with_a_renamed_routes_old_definition_is_not_taken_for_that_route(db):
+    Host(db, "old", OLD).stop()
+    db.execute("SELECT relay.rename_route(1, 'invoices')")
+    Host(db, "new", OLD | {"name": "invoices"}).stop()
+    back = Host(db, "back", OLD)
+    let_an_hour_pass(db)
+    back.review()
+    served = db.execute("SELECT name, relay.is_served(id) FROM relay.route ORDER BY id").fetchall()
+    assert served == [("invoices", False), ("billing", True)]
+
+
 def test_a_former_name_that_is_another_route_is_refused(db):
     migrate(db, OLD, OLD | {"name": "invoices"})
     with pytest.raises(psycopg.Error, match="invoices cannot take over from billing"):
