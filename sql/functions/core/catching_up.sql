@@ -30,8 +30,8 @@ LANGUAGE sql STABLE AS $$
     LIMIT $3
 $$;
 
--- One step, for the routes that are nearest to the end. Intake calls it, with its lock.
-CREATE OR REPLACE FUNCTION {schema}.catch_up(wanted integer) RETURNS void LANGUAGE plpgsql {pinned} AS $$
+-- One step, for the routes that are nearest to the end. Intake calls it, with its lock, and logs the `copies`.
+CREATE OR REPLACE FUNCTION {schema}.catch_up(wanted integer, OUT copies tid[]) LANGUAGE plpgsql {pinned} AS $$
 DECLARE
     step CONSTANT integer := least(wanted, 1000);
     at_seq bigint;
@@ -81,7 +81,7 @@ BEGIN
     INTO seqs, route_ids, cut_at, adopted FROM owed;
 
     IF seqs IS NOT NULL THEN
-        PERFORM copy_messages(seqs, route_ids, true);
+        copies := copy_messages(seqs, route_ids, true);
         UPDATE message SET routes = ARRAY[no_route()] WHERE seq = ANY(adopted);
     END IF;
     IF is_last AND cut_at IS NULL THEN

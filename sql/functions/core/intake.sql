@@ -140,9 +140,6 @@ BEGIN
     LOCK outbox IN ROW EXCLUSIVE MODE NOWAIT; -- the caller has claims to make
     taken := 0;
     is_behind := EXISTS (SELECT FROM route WHERE caught_up_to IS NOT NULL);
-    IF is_behind THEN
-        PERFORM catch_up(wanted);
-    END IF;
 
     places := next_rows(wanted);
     more := cardinality(places) = wanted;
@@ -158,6 +155,7 @@ BEGIN
     END LOOP;
     more := more OR is_behind;
     IF places = '{}' THEN
+        PERFORM log_at_once(catch_up(wanted)) WHERE is_behind;
         RETURN;
     END IF;
 
@@ -177,5 +175,9 @@ BEGIN
     IF batch.any_dedupe THEN
         PERFORM drop_duplicates(places, dedupe_seconds);
     END IF;
-    PERFORM append(places, batch.topics, batch.with_key, batch.any_turns IS TRUE, batch.any_links);
+    IF is_behind THEN -- together, or runs would be locked in another order than a settle's
+        PERFORM log_at_once(catch_up(wanted) || places);
+    ELSE
+        PERFORM append(places, batch.topics, batch.with_key, batch.any_turns IS TRUE, batch.any_links);
+    END IF;
 END $$;

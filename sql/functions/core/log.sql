@@ -159,7 +159,7 @@ BEGIN
     SELECT coalesce(sum(size), 0) INTO bytes FROM sharing;
 END $$;
 
--- Logs rows that this transaction has put in the outbox, ahead of those that wait there.
+-- Logs rows that this transaction has locked or put in the outbox, ahead of those that wait there.
 CREATE OR REPLACE FUNCTION {schema}.log_at_once(places tid[]) RETURNS void LANGUAGE plpgsql {pinned} AS $$
 DECLARE
     batch record;
@@ -174,12 +174,13 @@ BEGIN
     END IF;
 END $$;
 
--- Copies each logged message for the route in the same place of the other array, in that order.
+-- Copies each logged message for the route in the same place of the other array, in that order, and returns
+-- the copies' places in the outbox.
 --
--- With `at_once` a route is catching up. The copies go straight to the log, they expire as their originals
+-- With `at_once` a route is catching up. The caller logs the copies, they expire as their originals
 -- do, and they take over the watch of one that had no route. A cancelled message is left out. Otherwise it is
 -- a replay, by way of the outbox.
-CREATE OR REPLACE FUNCTION {schema}.copy_messages(seqs bigint[], route_ids integer[], at_once boolean) RETURNS void
+CREATE OR REPLACE FUNCTION {schema}.copy_messages(seqs bigint[], route_ids integer[], at_once boolean) RETURNS tid[]
 LANGUAGE plpgsql {pinned} AS $$
 DECLARE
     places tid[];
@@ -199,7 +200,5 @@ BEGIN
         ORDER BY n RETURNING ctid
     )
     SELECT array_agg(ctid) INTO places FROM copied;
-    IF at_once THEN
-        PERFORM log_at_once(places);
-    END IF;
+    RETURN places;
 END $$;

@@ -83,3 +83,18 @@ def test_a_route_that_gains_a_topic_while_it_is_behind_gets_nothing_twice(stage,
     register(db, {"name": "search", "topics": ["live", "refund"], "ago": 3600})
     got = stage.deliver("search")
     assert ([n for n in got if n != "early"], got.count("early")) == (list(range(100)), 1)
+
+
+def test_an_intake_that_also_catches_up_locks_runs_in_the_order_that_a_settle_does(stage, db):
+    stage.send(*range(50), topic="live", key="k")
+    register(db, {"name": "search", "topics": ["live"], "ago": 3600})
+    step(stage)
+    db.execute("""
+        CREATE TABLE public.locked (n serial, route integer);
+        CREATE FUNCTION public.note() RETURNS trigger LANGUAGE plpgsql
+        AS 'BEGIN INSERT INTO public.locked (route) VALUES (NEW.route); RETURN NEW; END';
+        CREATE TRIGGER note BEFORE UPDATE ON relay.run FOR EACH ROW EXECUTE FUNCTION public.note()""")
+    stage.send(50, topic="live", key="k", intake=False)
+    step(stage)
+    assert stage.one("SELECT array_agg(route ORDER BY n) FROM public.locked") == [1, 2]
+    assert stage.deliver("search") == stage.deliver("live") == list(range(51))
