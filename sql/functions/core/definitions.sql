@@ -193,8 +193,8 @@ BEGIN
     WHERE had <> '{}' AND digest = ANY(own) AND digest <> ALL(had);
     FOR rival IN
         SELECT DISTINCT ON (r.id) d.*, r.name, top.by_migrate AND NOT top.served AS is_awaited,
-            -- Unless its own host gave it up, that host may only be restarting.
-            top.digest = ANY(had) OR top.left_at < now() - interval '1 minute' AS has_gone,
+            -- Its host may only be restarting. A definition that no migration named goes when its host gives it up.
+            top.digest = ANY(had) AND NOT top.by_migrate OR top.left_at < now() - interval '5 minutes' AS has_gone,
             top.deployed_at < now() - interval '15 minutes' AS is_overdue
         FROM route r, deployed(r.id) top, route_definition d
         WHERE d.route = r.id AND d.left_at IS NULL AND top.left_at IS NOT NULL

@@ -120,20 +120,19 @@ def test_a_rollback_without_migrate_takes_effect_once_the_newer_host_has_gone(db
     old.stop()
     if how == "reload":
         new.replace_worker(OLD)
+        back = new
     elif how == "stop and start":
         new.stop()
-        assert Host(db, "back", OLD).overruled == []
+        back = Host(db, "back", OLD)
+        assert (back.overruled, in_effect(db)) == ([], AS_OLD)
     else:
         back = Host(db, "back", OLD)
         assert in_effect(db) == AS_NEW
-        if how == "kill":
-            new.lose_worker()
-            back.review()
-            assert in_effect(db) == AS_NEW  # it may be about to restart
-            let_an_hour_pass(db)
-            back.review()
-        else:
-            new.stop()
+        new.lose_worker() if how == "kill" else new.stop()
+        back.review()
+        assert in_effect(db) == AS_NEW  # it may be about to restart
+    let_an_hour_pass(db)
+    back.review()
     assert in_effect(db) == AS_OLD
 
 
@@ -213,5 +212,5 @@ def test_hosts_keep_a_migration_through_a_crash_carry_a_backlog_over_a_rename_an
 
     project.start().wait_for_event("relay.outdated")
     assert new.stop() == 0
-    project.wait_until(lambda: likes() == [(["order.%"],)], 90)
+    project.wait_until(lambda: let_an_hour_pass(project.db) or likes() == [(["order.%"],)], 90)
     assert project.count("route WHERE name = 'billing'") == 1
