@@ -151,7 +151,7 @@ def under_caps(server_url):  # which starts first, so that the server is not cap
 
 
 def test_the_page_lists_exactly_the_limits_that_are_tried():
-    page = (ROOT / "docs/limits.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/limits.md").read_text(encoding="utf-8").partition("## Other bounds")[0]
     listed = dict(re.findall(r"^\| (.+?) \| (\d.*?) \|", page, re.MULTILINE))
     tried = COLUMNS | PRODUCING | SETTINGS | ENDPOINTS | KEPT_WHOLE
     assert listed == {name: figure for name, (figure, *_) in tried.items()}
