@@ -23,7 +23,9 @@ BEGIN
                 m.priority <> 0 OR m.expires_at IS NOT NULL OR shared_payload IS NOT NULL AS is_rare,
                 sum(m.size) OVER (ROWS UNBOUNDED PRECEDING) - m.size AS bytes_before
             FROM unnest(claims) WITH ORDINALITY c,
-                LATERAL (SELECT * FROM messages_of(c.route, c.lane, c.first_seq, c.last_seq) LIMIT c.claimed) m
+                LATERAL (
+                    SELECT seq, size, expires_at, shared_payload, {content}
+                    FROM messages_of(c.route, c.lane, c.first_seq, c.last_seq) LIMIT c.claimed) m
         ) sized WHERE bytes_before < byte_budget
     ) messages;
     RETURN got;

@@ -145,11 +145,15 @@ BEGIN
     more := cardinality(places) = wanted;
     WHILE places <> '{}' LOOP
         SELECT count(*) AS locked, array_agg(DISTINCT topic COLLATE "C") AS topics, count(key) AS with_key,
-            sum(coalesce(pg_column_size(payload), pg_column_size(payload_bytes))) AS bytes,
-            bool_or(dedupe_key IS NOT NULL) AS any_dedupe, bool_or(debounce IS NOT NULL) AS any_debounce,
-            bool_or(may_need_ticket(priority, headers)) AS any_turns,
-            bool_or(watch IS NOT NULL OR shared_payload IS NOT NULL) AS any_links
-        INTO batch FROM (SELECT * FROM outbox WHERE ctid = ANY(places) FOR UPDATE SKIP LOCKED) mine;
+            sum(stored) AS bytes, bool_or(has_dedupe) AS any_dedupe, bool_or(has_debounce) AS any_debounce,
+            bool_or(has_turn) AS any_turns, bool_or(has_link) AS any_links
+        INTO batch FROM (
+            -- Narrow, since each row is copied on its way through the lock.
+            SELECT topic, key, coalesce(pg_column_size(payload), pg_column_size(payload_bytes)) AS stored,
+                dedupe_key IS NOT NULL AS has_dedupe, debounce IS NOT NULL AS has_debounce,
+                may_need_ticket(priority, headers) AS has_turn, watch IS NOT NULL OR shared_payload IS NOT NULL AS has_link
+            FROM outbox WHERE ctid = ANY(places) FOR UPDATE SKIP LOCKED
+        ) mine;
         EXIT WHEN batch.locked = cardinality(places);
         SELECT * INTO places, more FROM next_unblocked_rows(wanted);
     END LOOP;

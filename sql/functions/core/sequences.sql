@@ -40,16 +40,13 @@ BEGIN
         (SELECT max((SELECT max(seq) FROM dead_letter WHERE route = r.id)) FROM route r))) OR repaired;
     PERFORM advance('log_bytes', newest.bytes);
     FOR owned IN
-        SELECT s.oid::regclass AS sequence, d.refobjid::regclass AS its_table, attname AS its_column
-        FROM pg_sequence, LATERAL (SELECT oid FROM pg_class WHERE oid = seqrelid AND relnamespace = {schema_text}::regnamespace) s
-        JOIN pg_depend d ON d.classid = 'pg_class'::regclass AND d.objid = s.oid AND d.deptype IN ('a', 'i')
-        JOIN pg_attribute ON attrelid = d.refobjid AND attnum = d.refobjsubid
-        WHERE d.refobjid <> 'outbox'::regclass
+        -- By name, since the schema may hold the application's tables too.
+        SELECT pg_get_serial_sequence(its_table, 'id')::regclass AS sequence, its_table FROM unnest('{route,refused}'::text[]) its_table
     LOOP
         -- Another table's lock is no reason to keep a worker from joining.
         BEGIN
             EXECUTE format('LOCK %s IN ACCESS SHARE MODE NOWAIT', owned.its_table);
-            EXECUTE format('SELECT max(%I) FROM %s', owned.its_column, owned.its_table) INTO highest;
+            EXECUTE format('SELECT max(id) FROM %s', owned.its_table) INTO highest;
             PERFORM advance(owned.sequence, highest);
         EXCEPTION WHEN lock_not_available THEN
             NULL;

@@ -51,3 +51,13 @@ def test_a_move_behind_a_pooler_is_noticed_without_a_new_connection(db):
     db.execute("SELECT relay.tidy(10)")
     assert db.execute("SELECT taken FROM relay.intake(100, 60)").fetchone() == (1,)
     assert db.execute("SELECT count(*), max(seq) FROM relay.message").fetchone() == (51, 51)
+
+
+def test_the_relays_sequences_are_all_repaired_and_the_applications_are_left_alone(db):
+    owners = """
+        SELECT refobjid::regclass::text FROM pg_depend JOIN pg_sequence ON seqrelid = objid
+        WHERE classid = 'pg_class'::regclass AND deptype IN ('a', 'i') ORDER BY 1"""
+    assert [name for (name,) in db.execute(owners)] == ["relay.outbox", "relay.refused", "relay.route"]
+    db.execute("CREATE TABLE relay.theirs (id serial); INSERT INTO relay.theirs VALUES (1000)")
+    db.execute("SELECT relay.repair_sequences()")
+    assert db.execute("SELECT nextval('relay.theirs_id_seq')").fetchone() == (1,)
