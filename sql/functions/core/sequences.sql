@@ -41,12 +41,13 @@ BEGIN
     PERFORM advance('log_bytes', newest.bytes);
     FOR owned IN
         -- By name, since the schema may hold the application's tables too.
-        SELECT pg_get_serial_sequence(its_table, 'id')::regclass AS sequence, its_table FROM unnest('{route,refused}'::text[]) its_table
+        SELECT pg_get_serial_sequence(its_table, its_column)::regclass AS sequence, *
+        FROM (VALUES ('route', 'id'), ('refused', 'position')) identities(its_table, its_column)
     LOOP
         -- Another table's lock is no reason to keep a worker from joining.
         BEGIN
             EXECUTE format('LOCK %s IN ACCESS SHARE MODE NOWAIT', owned.its_table);
-            EXECUTE format('SELECT max(id) FROM %s', owned.its_table) INTO highest;
+            EXECUTE format('SELECT max(%I) FROM %s', owned.its_column, owned.its_table) INTO highest;
             PERFORM advance(owned.sequence, highest);
         EXCEPTION WHEN lock_not_available THEN
             NULL;
