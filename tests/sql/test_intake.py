@@ -256,3 +256,13 @@ def test_a_subscriber_can_find_the_rows_of_every_table(db):
         " AND EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid AND indisprimary))"
     )
     assert keyless.fetchall() == []
+
+
+@pytest.mark.parametrize("table", ["run", "ticket", "cancellation"])
+def test_a_claim_that_waits_for_a_reindex_holds_none_of_its_indexes(db, database_url, table):
+    with psycopg.connect(database_url) as reindexing:
+        reindexing.execute(f"LOCK relay.{table} IN SHARE MODE")
+        # Even one that would find nothing stops at the table's lock, before it has read anything.
+        with pytest.raises(psycopg.errors.LockNotAvailable) as refusal:
+            db.execute("SELECT relay.claim('w', 1, 1, '{1, 2}', '{1, 1}', '{1, 1}', NULL)")
+    assert "LOCK run" in refusal.value.diag.context

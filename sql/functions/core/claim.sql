@@ -191,6 +191,8 @@ BEGIN
     IF current_setting('transaction_read_only')::boolean THEN
         RAISE read_only_sql_transaction USING MESSAGE = 'the database is read-only';
     END IF;
+    -- A REINDEX that came between reading one of these and writing to it would deadlock.
+    LOCK run, ticket, cancellation, allowance, tenant_allowance IN ROW EXCLUSIVE MODE;
     -- Eviction and reconnection take this lock too, so neither can miss a claim that commits late.
     IF NOT pg_try_advisory_xact_lock(hashtextextended(me, 0)) THEN
         RETURN NULL;

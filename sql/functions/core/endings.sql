@@ -21,7 +21,7 @@ CREATE OR REPLACE FUNCTION {schema}.record_deliveries(
 ) RETURNS void LANGUAGE plpgsql SET lock_timeout = '20ms' AS $$
 BEGIN
     IF any_watched THEN
-        SET LOCAL lock_timeout = 0;
+        SET LOCAL lock_timeout = '700ms';
         PERFORM end_watches(route, ARRAY(SELECT unnest(seqs) EXCEPT SELECT unnest((excepted ->> route::text)::bigint[])), 'delivered')
         FROM (
             SELECT s.route, array_agg(m.seq) AS seqs

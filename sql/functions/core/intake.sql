@@ -163,6 +163,7 @@ BEGIN
         RETURN;
     END IF;
 
+    LOCK message, run IN ROW EXCLUSIVE MODE; -- before reading them, as a claim does
     IF batch.bytes > byte_limit THEN
         more := true;
         places := ARRAY(
