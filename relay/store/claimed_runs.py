@@ -8,6 +8,7 @@ from relay.failures import Verdict
 from relay.message import Message
 
 BYTES_A_READ = 4 << 20
+MISSING_PAYLOAD = "Its payload is not in the table large_payload. Discard it, and enqueue it again."
 
 
 @dataclass(slots=True)
@@ -62,6 +63,22 @@ class ClaimedRun:
     done: int = 0
     """How many have left since the last settle."""
     outcomes: tuple[Outcome, ...] = ()
+
+    def stop_at_missing_payload(self) -> None:
+        """Hands back the rest of a new claim. Once such a message is first, it becomes a dead letter.
+
+        If it was erased while it was being read, the claim is void, and nothing is recorded.
+        """
+        missing = [nth for nth, message in enumerate(self.todo) if message.body is None]
+        if not missing:
+            return
+        message, self.todo = self.todo[missing[-1]], self.todo[missing[-1] + 1 :]
+        if not self.todo:
+            outcome = _outcome(message, self)
+            outcome.dead, outcome.error = True, MISSING_PAYLOAD
+            self.outcomes = (outcome,)
+            if self.lane >= 0:
+                self.through, self.done = message.seq, 1
 
 
 class ClaimedRuns:

@@ -15,7 +15,7 @@ from psycopg import errors
 from relay.message import Message
 from relay.store.claimed_runs import BYTES_A_READ, ClaimedRun, ClaimedRuns, Settlement
 from relay.store.connection import Refused
-from relay.store.database import Database
+from relay.store.database import Database, Row
 
 
 class Ask(NamedTuple):
@@ -85,8 +85,8 @@ class Claims:
         """Takes in outbox rows, if `patient` after another's intake, then claims and reads what was asked."""
         token = self._next_token()
         columns = [list(column) for column in zip(*asks, strict=True)] or [[], [], [], []]
-        self.joined = False  # until the reply shows which runs carry this token
-        self.joined, taken, more, refusal, batch, shared = await self.database.one(
+        self.joined = False  # until the runs that carry this token are in hand
+        joined, taken, more, refusal, batch = await self.database.one(
             "exchange",
             self.worker,
             self._session,
@@ -99,8 +99,17 @@ class Claims:
             BYTES_A_READ,
             self.commits,
         )
-        runs = _runs(token, batch, shared) if batch else {}
+        runs = _runs(token, batch, await self._large_payloads(batch[-2])) if batch else {}
+        self.joined = joined
         return Exchanged(taken, bool(more), runs, _refused(*refusal or ()))
+
+    async def _large_payloads(self, ids: list[str] | None) -> list[Row]:
+        """The JSON and the bytes of each. Copies of a message share one object."""
+        if not ids:
+            return []
+        distinct = list(dict.fromkeys(ids))
+        found = dict(zip(distinct, await self.database.all("large_payloads", distinct), strict=True))
+        return [found[id] for id in ids]
 
     async def settle(
         self,
@@ -141,11 +150,12 @@ def _refused(sqlstate: str = "", text: str = "") -> Refused | None:
     return refused
 
 
-def _runs(token: int, batch: Sequence[Any], shared: Sequence[Any] | None) -> dict[int, list[ClaimedRun]]:
+def _runs(token: int, batch: Sequence[Any], large: list[Row]) -> dict[int, list[ClaimedRun]]:
     """The columns are those of `read`, in sql/functions/core/exchange.sql."""
     routes, lanes, attempts, crashes, suspicions, widths, nths, *columns = batch
     now = time.monotonic()
-    messages, weight = _messages(now, columns, shared) if nths else ([], 200)
+    messages, weight = _messages(now, columns, large) if nths else ([], 200)
+    any_missing = (None, None) in large
 
     found: dict[int, list[ClaimedRun]] = {route: [] for route in set(routes)}
     start = 0
@@ -156,21 +166,22 @@ def _runs(token: int, batch: Sequence[Any], shared: Sequence[Any] | None) -> dic
             todo[0].attempt += attempts[nth]
         todo.reverse()
         run = ClaimedRun(lane, token, todo, crashes[nth], suspicions[nth], now, weight, widths[nth] or 0)
+        if any_missing:
+            run.stop_at_missing_payload()
         found[routes[nth]].append(run)
         start = end
     return found
 
 
-def _messages(now: float, columns: Sequence[Any], shared: Sequence[Any] | None) -> tuple[list[Message], int]:
+def _messages(now: float, columns: Sequence[Any], large: list[Row]) -> tuple[list[Message], int]:
     """With their mean size."""
     seqs, topics, keys, headers, payloads, binaries, ids, enqueued = columns[:8]
-    rare_seqs, priorities, expiries, shares, database_now = columns[8:]
-    if shared:
-        bodies = {share: (payload, binary) for share, payload, binary in zip(*shared, strict=True)}
-        share_of = dict(zip(rare_seqs, shares, strict=True))
-        for nth, seq in enumerate(seqs):
-            if share := share_of.get(seq):
-                payloads[nth], binaries[nth] = bodies[share]
+    rare_seqs, priorities, expiries, _, database_now = columns[8:]
+    if large:
+        next_large = iter(large).__next__
+        for nth, payload in enumerate(payloads):
+            if payload is None and binaries[nth] is None:
+                payloads[nth], binaries[nth] = next_large()
     is_binary = [payload is None for payload in payloads]
     if True in is_binary:
         payloads = [payload or binary for payload, binary in zip(payloads, binaries, strict=True)]
@@ -182,4 +193,4 @@ def _messages(now: float, columns: Sequence[Any], shared: Sequence[Any] | None) 
             message.priority = priority or 0
             if expiry is not None:
                 message._expiry, message.expires = expiry, now + expiry - database_now
-    return messages, 200 + (sum(map(len, payloads)) + sum(map(len, filter(None, headers)))) // len(payloads)
+    return messages, 200 + sum(map(len, filter(None, payloads + headers))) // len(payloads)

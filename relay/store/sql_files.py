@@ -36,6 +36,7 @@ def fill(text: str, schema: str, **given: object) -> str:
         "outbox": Literal(f"{quoted}.outbox").as_string(),
         "positions": Literal(f"{quoted}.outbox_position_seq").as_string(),
         "content": _CONTENT,
+        "large": "1024",  # bytes of a payload that is stored apart
         "inherited": _INHERITED,
         "pinned": _PINNED.format(schema=quoted),
         "scanning": _UNPINNED.format(schema=quoted),

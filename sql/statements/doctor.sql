@@ -43,7 +43,7 @@ SELECT format('%I.%I', schemaname, s.relname) AS name, n_dead_tup AS dead_rows, 
         SELECT option_value::boolean FROM pg_options_to_table(reloptions) WHERE option_name = 'autovacuum_enabled'
     ), true) AS automatic
 FROM pg_stat_user_tables s JOIN pg_class c ON c.oid = relid
-WHERE relnamespace = {schema_text}::regnamespace AND s.relname IN ('outbox', 'run', 'message') ORDER BY 1;
+WHERE relnamespace = {schema_text}::regnamespace AND s.relname IN ('outbox', 'run', 'message', 'large_payload') ORDER BY 1;
 
 -- name: doctor_connections
 WITH clients AS (SELECT datname, usename FROM pg_stat_activity WHERE datname IS NOT NULL AND usename IS NOT NULL)

@@ -105,14 +105,14 @@ FROM {schema}.message_group WHERE id = ANY($1::uuid[]) AND topic IS NOT NULL;
 -- name: story_message
 -- Of a message that was dropped before it reached the log, only the topic is left.
 SELECT id, topic, {schema}.message_key(key, headers) AS key, created_at, headers,
-    {schema}.payload_of(payload, shared_payload)::text AS payload,
-    {schema}.bytes_of(payload_bytes, shared_payload) AS payload_bytes
+    {schema}.payload_of(payload, payload_id)::text AS payload,
+    {schema}.bytes_of(payload_bytes, payload_id) AS payload_bytes
 FROM (
-    SELECT id, topic, key, created_at, headers, payload, payload_bytes, shared_payload FROM {schema}.message WHERE seq = $2
+    SELECT id, topic, key, created_at, headers, payload, payload_bytes, payload_id FROM {schema}.message WHERE seq = $2
     UNION ALL
     SELECT id, topic, key, created_at, headers, payload, payload_bytes, NULL FROM {schema}.dead_letter WHERE id = $1
     UNION ALL
-    SELECT id, topic, key, created_at, headers, payload, payload_bytes, shared_payload
+    SELECT id, topic, key, created_at, headers, payload, payload_bytes, payload_id
     FROM {schema}.outbox_rows() WHERE id = $1 AND $2 IS NULL
     UNION ALL
     SELECT id, topic, key, created_at, headers, payload, payload_bytes, NULL
@@ -146,8 +146,8 @@ SELECT {schema}.stretch_end($1, 9223372036854775807, 2000);
 
 -- name: tail_between
 SELECT seq, id, topic, key, created_at, taken_at, is_copy, headers,
-    {schema}.payload_of(payload, shared_payload)::text AS payload,
-    {schema}.bytes_of(payload_bytes, shared_payload) AS payload_bytes,
+    {schema}.payload_of(payload, payload_id)::text AS payload,
+    {schema}.bytes_of(payload_bytes, payload_id) AS payload_bytes,
     ARRAY(SELECT name FROM {schema}.route r WHERE r.id = ANY(routes) OR -r.id = ANY(routes) ORDER BY 1) AS routes
 FROM {schema}.message
 WHERE seq > $1 AND seq <= $2 AND ($3::integer IS NULL OR $3 = ANY(routes) OR -$3 = ANY(routes))

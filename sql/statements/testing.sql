@@ -34,15 +34,16 @@ UPDATE {schema}.dedupe SET taken_at = taken_at - $1::interval;
 
 -- name: testing_enqueued
 -- The columns are the arguments of `relay.Message`.
-SELECT topic, coalesce(convert_to(payload::text, 'UTF8'), payload_bytes), key, headers::text, payload IS NULL,
+SELECT topic, coalesce(convert_to(its_json::text, 'UTF8'), its_bytes), key, headers::text, its_json IS NULL,
     id::text, seq, date_part('epoch', created_at), 1, coalesce(priority, 0), date_part('epoch', expires_at)
 FROM (
-    SELECT seq, created_at, 0 AS position, id, topic, key, headers, payload, payload_bytes, priority, expires_at
+    SELECT seq, created_at, 0 AS position, id, topic, key, headers, payload, payload_bytes, payload_id, priority, expires_at
     FROM {schema}.message WHERE NOT is_copy
     UNION ALL
-    SELECT 0, created_at, position, id, topic, key, headers, payload, payload_bytes, priority, expires_at
+    SELECT 0, created_at, position, id, topic, key, headers, payload, payload_bytes, payload_id, priority, expires_at
     FROM {schema}.outbox WHERE only_route IS NULL
-) everything ORDER BY created_at, position, seq;
+) everything, {schema}.payload_of(payload, payload_id) its_json, {schema}.bytes_of(payload_bytes, payload_id) its_bytes
+ORDER BY created_at, position, seq;
 
 -- name: testing_dead_letters
 SELECT r.name, error, topic, coalesce(convert_to(payload::text, 'UTF8'), payload_bytes), key, headers::text,

@@ -11,7 +11,7 @@ from tests.faults.world import DATABASE_TIMEOUT, watch_end
 from tests.support.waiting import wait_until
 
 TABLES = "SELECT array_agg(tablename::text ORDER BY tablename) FROM pg_tables WHERE schemaname = 'relay'"
-HOT_TABLES = ["outbox", "message", "run", "route", "heartbeat"]
+HOT_TABLES = ["outbox", "message", "large_payload", "run", "route", "heartbeat"]
 IS_TAKEN_IN = "SELECT NOT EXISTS (SELECT FROM relay.outbox WHERE created_at < %s AND deliver_at IS NULL)"
 END_HOSTS_BACKENDS = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = 'hosts'"
 

@@ -99,10 +99,11 @@ class Producers:
         if topic != "job" and chance.random() < 0.1:  # neither may reorder a key
             message |= {"priority": chance.randint(-2, 2), "headers": {"tenant": chance.choice("xyz")}}
         if chance.random() < 0.1:
-            body = chance.randbytes(chance.randrange(100))
+            body = chance.randbytes(chance.randrange(100) + 1500 * (chance.random() < 0.1))
             message["hex"] = body.hex()
         else:
             padding = "x" * (50_000 if chance.random() < 0.0005 else chance.randrange(150))
+            padding += "y" * 1500 * (chance.random() < 0.1)  # enough to be stored apart
             message["text"] = f'{{ "n":{number}, "odd": {chance.choice(ODD_JSON)},"padding":"{padding}" }}'
             body = message["text"].encode()
         return message | {"checksum": zlib.crc32(body)}

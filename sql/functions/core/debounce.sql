@@ -19,7 +19,8 @@ END $$;
 CREATE OR REPLACE FUNCTION {schema}.may_drop_rows() RETURNS boolean LANGUAGE plpgsql STABLE {pinned} AS $$
 BEGIN
     RETURN has_table_privilege('outbox', 'SELECT') AND has_table_privilege('outbox', 'UPDATE')
-        AND has_table_privilege('outbox', 'DELETE') AND has_table_privilege('dropped', 'INSERT');
+        AND has_table_privilege('outbox', 'DELETE') AND has_table_privilege('dropped', 'INSERT')
+        AND has_table_privilege('large_payload', 'DELETE');
 END $$;
 
 CREATE OR REPLACE FUNCTION {schema}.drop_superseded(places tid[]) RETURNS void LANGUAGE plpgsql {pinned} AS $$

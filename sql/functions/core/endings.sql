@@ -133,17 +133,21 @@ END $$;
 CREATE OR REPLACE FUNCTION {schema}.drop_rows(places tid[], how text) RETURNS integer LANGUAGE plpgsql {pinned} AS $$
 DECLARE
     records dropped[];
+    payloads uuid[];
 BEGIN
     WITH gone AS (
-        DELETE FROM outbox WHERE ctid = ANY(places) RETURNING id, position, topic, headers, dedupe_key, watch
+        DELETE FROM outbox WHERE ctid = ANY(places) RETURNING id, position, topic, headers, dedupe_key, watch, payload_id
     ), watching AS (
         INSERT INTO watched (watch, part, id, route, ending)
         SELECT watch, position, id, no_route(), how FROM gone WHERE watch IS NOT NULL
     )
-    SELECT array_agg(as_dropped(id, topic, no_route(), 0, how, repeats)) INTO records FROM gone LEFT JOIN LATERAL (
+    SELECT array_agg(as_dropped(id, topic, no_route(), 0, how, repeats)),
+        array_agg(payload_id) FILTER (WHERE payload_id IS NOT NULL)
+    INTO records, payloads FROM gone LEFT JOIN LATERAL (
         SELECT d.id AS repeats FROM dedupe d
         WHERE how = 'duplicate' AND d.key = scoped_dedupe_key(topic, tenant_in(headers), dedupe_key) OFFSET 0
     ) original ON true;
+    PERFORM release_payloads(payloads);
     IF how <> 'erased' THEN
         PERFORM record_drops(records);
     END IF;
@@ -156,7 +160,6 @@ BEGIN
     DELETE FROM attempt WHERE id = ANY(ids);
     DELETE FROM dropped WHERE id = ANY(ids);
     UPDATE watched SET ending = 'erased' WHERE seq = ANY(seqs) AND ending IS NULL;
-    PERFORM delete_unshared(ARRAY(SELECT id FROM shared_payload WHERE message_id = ANY(ids)));
 END $$;
 
 CREATE OR REPLACE FUNCTION {schema}.forget_route() RETURNS trigger LANGUAGE plpgsql {scanning} AS $$

@@ -1,7 +1,8 @@
 -- What a worker calls to get messages.
 
 -- The claimed runs and their messages, column by column. Messages past the byte budget are left unread.
--- What few messages have is listed for those alone.
+-- What few messages have is listed for those alone. Large payloads are only named: rows carry them far
+-- more cheaply than an array does, so the worker reads them with a plain SELECT.
 CREATE OR REPLACE FUNCTION {schema}.read(claims {schema}.run[], byte_budget bigint) RETURNS record
 LANGUAGE plpgsql {pinned} SET lock_timeout = '700ms' AS $$
 DECLARE
@@ -17,27 +18,17 @@ BEGIN
             array_agg(payload), array_agg(payload_bytes), array_agg(id::text), array_agg(date_part('epoch', created_at)),
             array_agg(seq) FILTER (WHERE is_rare), array_agg(priority) FILTER (WHERE is_rare),
             array_agg(date_part('epoch', expires_at)) FILTER (WHERE is_rare),
-            array_agg(shared_payload::text) FILTER (WHERE is_rare) AS shares
+            array_agg(payload_id::text) FILTER (WHERE payload_id IS NOT NULL)
         FROM (
             SELECT c.ordinality::integer AS nth, m.*,
-                m.priority <> 0 OR m.expires_at IS NOT NULL OR shared_payload IS NOT NULL AS is_rare,
+                m.priority <> 0 OR m.expires_at IS NOT NULL AS is_rare,
                 sum(m.size) OVER (ROWS UNBOUNDED PRECEDING) - m.size AS bytes_before
             FROM unnest(claims) WITH ORDINALITY c,
                 LATERAL (
-                    SELECT seq, size, expires_at, shared_payload, {content}
+                    SELECT seq, size, expires_at, payload_id, {content}
                     FROM messages_of(c.route, c.lane, c.first_seq, c.last_seq) LIMIT c.claimed) m
         ) sized WHERE bytes_before < byte_budget
     ) messages;
-    RETURN got;
-END $$;
-
--- Each of some shared payloads once.
-CREATE OR REPLACE FUNCTION {schema}.read_shared(shares text[]) RETURNS record LANGUAGE plpgsql {pinned} AS $$
-DECLARE
-    got record;
-BEGIN
-    SELECT array_agg(id::text), array_agg(payload), array_agg(payload_bytes) INTO got
-    FROM shared_payload WHERE id = ANY(shares::uuid[]);
     RETURN got;
 END $$;
 
@@ -49,8 +40,7 @@ END $$;
 CREATE OR REPLACE PROCEDURE {schema}.exchange(
     me text, my_session bigint, new_token bigint, intake_size integer, dedupe_seconds float8, patient boolean,
     route_ids integer[], wants integer[], slots integer[], only_lanes bigint[], suspected integer, byte_budget bigint,
-    commits boolean, OUT joined boolean, OUT taken integer, OUT more boolean, OUT refusal text[], OUT batch record,
-    OUT shared record
+    commits boolean, OUT joined boolean, OUT taken integer, OUT more boolean, OUT refusal text[], OUT batch record
 ) LANGUAGE plpgsql AS $$
 DECLARE
     intake record;
@@ -80,8 +70,5 @@ BEGIN
             COMMIT;
         END IF;
         batch := {schema}.read(claims, byte_budget);
-        IF array_remove(batch.shares, NULL) <> '{}' THEN
-            shared := {schema}.read_shared(batch.shares);
-        END IF;
     END IF;
 END $$;

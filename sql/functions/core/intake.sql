@@ -146,12 +146,12 @@ BEGIN
     WHILE places <> '{}' LOOP
         SELECT count(*) AS locked, array_agg(DISTINCT topic COLLATE "C") AS topics, count(key) AS with_key,
             sum(stored) AS bytes, bool_or(has_dedupe) AS any_dedupe, bool_or(has_debounce) AS any_debounce,
-            bool_or(has_turn) AS any_turns, bool_or(has_link) AS any_links
+            bool_or(has_turn) AS any_turns, bool_or(has_watch) AS any_watch
         INTO batch FROM (
             -- Narrow, since each row is copied on its way through the lock.
             SELECT topic, key, coalesce(pg_column_size(payload), pg_column_size(payload_bytes)) AS stored,
                 dedupe_key IS NOT NULL AS has_dedupe, debounce IS NOT NULL AS has_debounce,
-                may_need_ticket(priority, headers) AS has_turn, watch IS NOT NULL OR shared_payload IS NOT NULL AS has_link
+                may_need_ticket(priority, headers) AS has_turn, watch IS NOT NULL AS has_watch
             FROM outbox WHERE ctid = ANY(places) FOR UPDATE SKIP LOCKED
         ) mine;
         EXIT WHEN batch.locked = cardinality(places);
@@ -183,6 +183,6 @@ BEGIN
     IF is_behind THEN -- together, or runs would be locked in another order than a settle's
         PERFORM log_at_once(catch_up(wanted) || places);
     ELSE
-        PERFORM append(places, batch.topics, batch.with_key, batch.any_turns IS TRUE, batch.any_links);
+        PERFORM append(places, batch.topics, batch.with_key, batch.any_turns IS TRUE, batch.any_watch);
     END IF;
 END $$;

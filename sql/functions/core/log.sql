@@ -34,9 +34,9 @@ BEGIN
 END $$;
 
 -- Moves locked outbox rows to the log. Each key's rows stay in the order given. The other arguments say
--- what is among the rows: `any_turns` for priorities or tenants, `any_links` for watches or shared payloads.
+-- what is among the rows: `any_turns` stands for priorities or tenants.
 CREATE OR REPLACE FUNCTION {schema}.append(
-    places tid[], their_topics text[], with_key bigint, any_turns boolean, any_links boolean
+    places tid[], their_topics text[], with_key bigint, any_turns boolean, any_watch boolean
 ) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     base bigint;
@@ -51,7 +51,6 @@ DECLARE
     by_topic boolean;
     parts integer[];
     lone bigint[];
-    any_watch boolean := false;
 BEGIN
     SELECT jsonb_object_agg(topic, ids::text), jsonb_object_agg(topic, signed_ids::text),
         CASE WHEN count(*) = cardinality(their_topics) AND min(ids) = max(ids) THEN min(ids) END,
@@ -77,18 +76,13 @@ BEGIN
     IF with_key >= 4 THEN -- for fewer keys, the look costs more than their runs
         lone := lone_lanes(places, keyed);
     END IF;
-    IF any_links THEN
-        any_watch := EXISTS (SELECT FROM outbox WHERE ctid = ANY(places) AND (watch IS NULL) IS FALSE);
-    END IF;
 
     WITH logged AS (
-        INSERT INTO message (seq, lane, log_bytes, taken_at, size, is_copy, routes, deliver_at, expires_at, shared_payload, {content})
+        INSERT INTO message (
+            seq, lane, log_bytes, taken_at, size, is_copy, routes, deliver_at, expires_at, payload_id, payload_size, {content})
         SELECT base + n, lane_for(key, lane), bytes, moment,
             -- 200 stands for the row's own columns and its index entries.
-            200 + CASE WHEN shared_payload IS NOT NULL THEN shared_size(shared_payload)
-                WHEN payload IS NULL THEN octet_length(payload_bytes)
-                WHEN pg_column_compression(payload) IS NULL THEN pg_column_size(payload) -- needs no copy
-                ELSE octet_length(payload::text) END
+            200 + coalesce(payload_size, length_of(payload, payload_bytes))
                 + octet_length(topic) + coalesce(octet_length(key), 0) + coalesce(octet_length(headers::text), 0),
             only_route IS NOT NULL,
             CASE WHEN key IS NULL OR (lone IS NOT NULL AND lane_for(key, lane) IN (SELECT unnest(lone))) THEN
@@ -98,9 +92,10 @@ BEGIN
             ELSE ARRAY[coalesce(
                 (SELECT CASE WHEN ordered THEN in_key_order(r.id) ELSE r.id END FROM route r WHERE r.id = only_route), no_route())]
             END,
-            CASE WHEN is_delayed(deliver_at, created_at) THEN deliver_at END, expires_at, shared_payload, {content}
+            CASE WHEN is_delayed(deliver_at, created_at) THEN deliver_at END, expires_at, payload_id, payload_size, {content}
         FROM unnest(places) WITH ORDINALITY picked(place, n) JOIN outbox ON outbox.ctid = place
-        RETURNING seq, lane, routes, size, expires_at
+        -- A copy's large payload was counted with its original.
+        RETURNING seq, lane, routes, expires_at, size - CASE WHEN is_copy THEN coalesce(payload_size, 0) ELSE 0 END AS size
     ), owed AS (
         INSERT INTO run (route, lane, first_seq, last_seq, size, due, epoch, expires_at, watched, priority, tenant)
         SELECT route, lane, first_seq, last_seq, size,
@@ -128,35 +123,22 @@ BEGIN
     )
     SELECT bytes + coalesce(sum(size), 0) INTO bytes FROM logged;
 
-    IF any_links THEN
-        bytes := bytes - follow_links(places, base);
+    IF any_watch THEN
+        PERFORM begin_watches(places, base);
     END IF;
     DELETE FROM outbox WHERE ctid = ANY(places);
     bytes := setval('log_bytes', bytes);
     base := setval('last_seq', base + coalesce(cardinality(places), 0));
 END $$;
 
--- Tells watches and shared payloads where their rows were logged. Each copy's size includes its shared payload,
--- which is stored once. Returns the bytes that were so counted too often.
-CREATE OR REPLACE FUNCTION {schema}.follow_links(places tid[], base bigint, OUT bytes bigint) LANGUAGE plpgsql AS $$
+-- Tells watches where their rows were logged, and which routes owe them.
+CREATE OR REPLACE FUNCTION {schema}.begin_watches(places tid[], base bigint) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-    WITH linked AS (
-        SELECT base + n AS seq, watch, position, id, shared_payload
-        FROM unnest(places) WITH ORDINALITY picked(place, n) JOIN outbox ON outbox.ctid = place
-    ), watching AS (
-        INSERT INTO watched (watch, part, id, seq, route)
-        SELECT watch, position, id, seq, coalesce(abs(signed), no_route())
-        FROM linked LEFT JOIN LATERAL (
-            SELECT unnest(routes) AS signed FROM message WHERE seq = linked.seq OFFSET 0) owing ON true
-        WHERE watch IS NOT NULL
-    ), sharing AS (
-        UPDATE shared_payload s SET first_seq = coalesce(s.first_seq, copies.first_seq), last_seq = copies.last_seq
-        FROM (
-            SELECT shared_payload AS id, min(seq) AS first_seq, max(seq) AS last_seq, count(*) AS copies FROM linked
-            WHERE shared_payload IS NOT NULL GROUP BY 1
-        ) copies WHERE s.id = copies.id RETURNING s.size * (copies - (s.first_seq > base)::integer) AS size
-    )
-    SELECT coalesce(sum(size), 0) INTO bytes FROM sharing;
+    INSERT INTO watched (watch, part, id, seq, route)
+    SELECT watch, position, id, base + n, coalesce(abs(signed), no_route())
+    FROM unnest(places) WITH ORDINALITY picked(place, n) JOIN outbox ON outbox.ctid = place
+        LEFT JOIN LATERAL (SELECT unnest(routes) AS signed FROM message WHERE seq = base + n OFFSET 0) owing ON true
+    WHERE (watch IS NULL) IS FALSE;
 END $$;
 
 -- Logs rows that this transaction has locked or put in the outbox, ahead of those that wait there.
@@ -167,10 +149,10 @@ BEGIN
     PERFORM pg_advisory_xact_lock(lock_key('intake'));
     SELECT array_agg(DISTINCT topic COLLATE "C") AS topics, count(key) AS with_key,
         bool_or(may_need_ticket(priority, headers)) IS TRUE AS any_turns,
-        bool_or(watch IS NOT NULL OR shared_payload IS NOT NULL) AS any_links
+        bool_or(watch IS NOT NULL) AS any_watch
     INTO batch FROM outbox WHERE ctid = ANY(places);
     IF batch.topics IS NOT NULL THEN
-        PERFORM append(places, batch.topics, batch.with_key, batch.any_turns, batch.any_links);
+        PERFORM append(places, batch.topics, batch.with_key, batch.any_turns, batch.any_watch);
     END IF;
 END $$;
 
@@ -184,21 +166,25 @@ CREATE OR REPLACE FUNCTION {schema}.copy_messages(seqs bigint[], route_ids integ
 LANGUAGE plpgsql {pinned} AS $$
 DECLARE
     places tid[];
+    payloads uuid[];
 BEGIN
+    PERFORM hold_payloads(seqs);
     PERFORM cancel_unrouted(seq) FROM (
         SELECT DISTINCT seq FROM cancellation WHERE at_once AND route = no_route() AND seq = ANY(seqs)) cancelled;
     WITH adopted AS (
         DELETE FROM watched WHERE at_once AND seq = ANY(seqs) AND route = no_route() AND ending IS NULL
         RETURNING seq, watch
     ), copied AS (
-        INSERT INTO outbox (only_route, lane, expires_at, watch, {content})
+        INSERT INTO outbox (only_route, lane, expires_at, watch, payload_id, payload_size, {content})
         SELECT route_id, lane, CASE WHEN at_once THEN expires_at END,
-            ((SELECT jsonb_object_agg(seq, watch) FROM adopted) ->> pair.seq::text)::uuid, {content}
-        FROM unnest(seqs, route_ids) WITH ORDINALITY pair(seq, route_id, n), whole_message(pair.seq) m
+            ((SELECT jsonb_object_agg(seq, watch) FROM adopted) ->> pair.seq::text)::uuid, payload_id, payload_size, {content}
+        FROM unnest(seqs, route_ids) WITH ORDINALITY pair(seq, route_id, n),
+            LATERAL (SELECT * FROM message WHERE seq = pair.seq OFFSET 0) m
         WHERE NOT (at_once AND (pair.seq IN (SELECT seq FROM cancellation)
             OR EXISTS (SELECT FROM dropped d WHERE d.id = m.id AND d.seq = pair.seq AND how = 'cancelled')))
-        ORDER BY n RETURNING ctid
+        ORDER BY n RETURNING ctid, payload_id
     )
-    SELECT array_agg(ctid) INTO places FROM copied;
+    SELECT array_agg(ctid), array_agg(payload_id) FILTER (WHERE payload_id IS NOT NULL) INTO places, payloads FROM copied;
+    PERFORM share_payloads(payloads);
     RETURN places;
 END $$;

@@ -1,54 +1,93 @@
--- A payload that many copies of a message share is stored once, and the copies point at it.
+-- A large payload goes to `large_payload` as it is enqueued, and rows of the outbox and the log point at it.
+-- Whoever copies such a row calls `hold_payloads` and then `share_payloads`. Whoever deletes one, other than to
+-- move it, calls `release_payloads`.
+-- needs: core/states
+
+-- Below this size, a second write costs less than a row of its own.
+CREATE OR REPLACE FUNCTION {schema}.is_large(payload json, bytes bytea) RETURNS boolean LANGUAGE sql STABLE
+RETURN coalesce(pg_column_size(payload), pg_column_size(bytes)) > {large};
+
+CREATE OR REPLACE FUNCTION {schema}.length_of(payload json, bytes bytea) RETURNS integer LANGUAGE sql STABLE
+RETURN CASE WHEN payload IS NULL THEN octet_length(bytes)
+    WHEN pg_column_compression(payload) IS NULL THEN pg_column_size(payload) -- needs no copy
+    ELSE octet_length(payload::text) END;
+
+-- Counts as having one row that points at it.
+CREATE OR REPLACE FUNCTION {schema}.store_payload(its_payload json, its_bytes bytea, OUT stored uuid) LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO {schema}.large_payload (payload, payload_bytes) VALUES (its_payload, its_bytes) RETURNING id INTO stored;
+END $$;
+
+-- Producers need no rights on `large_payload`. A delayed message keeps its payload, since they may replace it.
+CREATE OR REPLACE FUNCTION {schema}.set_payload_aside() RETURNS trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = {schema}, pg_temp AS $$
+BEGIN
+    IF is_prompt(NEW.deliver_at, NEW.created_at) AND num_nonnulls(NEW.payload, NEW.payload_bytes, NEW.payload_id) = 1 THEN
+        NEW.payload_size := coalesce(octet_length(NEW.payload::text), octet_length(NEW.payload_bytes));
+        NEW.payload_id := store_payload(NEW.payload, NEW.payload_bytes);
+        NEW.payload := NULL;
+        NEW.payload_bytes := NULL;
+    END IF;
+    RETURN NEW;
+END $$;
+REVOKE ALL ON FUNCTION {schema}.set_payload_aside() FROM PUBLIC;
+-- Not by way of `is_large`: every INSERT would have to inline it.
+CREATE OR REPLACE TRIGGER set_payload_aside BEFORE INSERT ON {schema}.outbox FOR EACH ROW
+    WHEN (coalesce(pg_column_size(NEW.payload), pg_column_size(NEW.payload_bytes)) > {large})
+    EXECUTE FUNCTION {schema}.set_payload_aside();
+
+-- Keeps logged messages, and so their payloads, from being deleted. A later statement may then copy the pointers.
+CREATE OR REPLACE FUNCTION {schema}.hold_payloads(seqs bigint[]) RETURNS void LANGUAGE plpgsql {pinned} AS $$
+BEGIN
+    PERFORM FROM message WHERE seq = ANY(seqs) AND payload_id IS NOT NULL FOR KEY SHARE;
+END $$;
+
+-- Counts one more row for each element.
+CREATE OR REPLACE FUNCTION {schema}.share_payloads(ids uuid[]) RETURNS void LANGUAGE plpgsql STRICT {pinned} AS $$
+BEGIN
+    INSERT INTO payload_share SELECT id, count(*) FROM unnest(ids) id GROUP BY id ORDER BY id
+    ON CONFLICT (id) DO UPDATE SET others = payload_share.others + excluded.others;
+END $$;
+
+-- Counts one row less for each element, and deletes the payloads that are left with none.
+CREATE OR REPLACE FUNCTION {schema}.release_payloads(ids uuid[]) RETURNS void LANGUAGE plpgsql STRICT {pinned} AS $$
+DECLARE
+    spent uuid[];
+BEGIN
+    WITH shared AS (
+        UPDATE payload_share s SET others = others - released.times
+        FROM (SELECT id, count(*) AS times FROM unnest(ids) id GROUP BY id ORDER BY id) released
+        WHERE s.id = released.id RETURNING s.id, others
+    )
+    SELECT ARRAY(SELECT unnest(ids) EXCEPT SELECT id FROM shared WHERE others >= 0), ARRAY(SELECT id FROM shared WHERE others < 0)
+    INTO ids, spent;
+    DELETE FROM payload_share WHERE id = ANY(spent);
+    DELETE FROM large_payload WHERE id = ANY(ids);
+END $$;
 
 -- The payload of any row of the outbox or the log.
-CREATE OR REPLACE FUNCTION {schema}.payload_of(own json, shared uuid) RETURNS json LANGUAGE plpgsql STABLE AS $$
+CREATE OR REPLACE FUNCTION {schema}.payload_of(own json, its_id uuid) RETURNS json LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    IF shared IS NULL THEN
+    IF its_id IS NULL THEN
         RETURN own;
     END IF;
-    RETURN (SELECT payload FROM {schema}.shared_payload WHERE id = shared);
+    RETURN (SELECT payload FROM {schema}.large_payload WHERE id = its_id);
 END $$;
 
-CREATE OR REPLACE FUNCTION {schema}.bytes_of(own bytea, shared uuid) RETURNS bytea LANGUAGE plpgsql STABLE AS $$
+CREATE OR REPLACE FUNCTION {schema}.bytes_of(own bytea, its_id uuid) RETURNS bytea LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    IF shared IS NULL THEN
+    IF its_id IS NULL THEN
         RETURN own;
     END IF;
-    RETURN (SELECT payload_bytes FROM {schema}.shared_payload WHERE id = shared);
+    RETURN (SELECT payload_bytes FROM {schema}.large_payload WHERE id = its_id);
 END $$;
 
-CREATE OR REPLACE FUNCTION {schema}.shared_size(shared uuid) RETURNS integer LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    RETURN (SELECT size FROM {schema}.shared_payload WHERE id = shared);
-END $$;
-
--- Returns the `shared_payload` for copies of a logged message that this transaction puts in the outbox.
-CREATE OR REPLACE FUNCTION {schema}.share_payload(its_seq bigint, OUT shared uuid) LANGUAGE plpgsql {pinned} AS $$
-BEGIN
-    INSERT INTO shared_payload (message_id, size, payload, payload_bytes)
-    SELECT m.id, m.size, payload_of(m.payload, m.shared_payload), bytes_of(m.payload_bytes, m.shared_payload)
-    FROM message m WHERE seq = its_seq RETURNING id INTO shared;
-END $$;
-
--- Deletes those of some shared payloads that no message points at, and returns how many.
-CREATE OR REPLACE FUNCTION {schema}.delete_unshared(ids uuid[], OUT deleted integer) LANGUAGE plpgsql {pinned} AS $$
-BEGIN
-    -- One snapshot, so a copy on its way from the outbox to the log is seen in one of them.
-    DELETE FROM shared_payload WHERE ctid = ANY(ARRAY(
-        SELECT ctid FROM shared_payload s WHERE id = ANY(ids)
-            AND NOT EXISTS (SELECT FROM outbox o WHERE o.shared_payload = s.id OFFSET 0)
-            AND NOT EXISTS (
-                SELECT FROM message m WHERE seq BETWEEN s.first_seq AND s.last_seq AND m.shared_payload = s.id OFFSET 0)
-        FOR UPDATE SKIP LOCKED));
-    GET DIAGNOSTICS deleted = ROW_COUNT;
-END $$;
-
--- A logged message's content, with its payload in place though it be shared. The planner inlines it.
+-- A logged message's content, with its payload in place. The planner inlines it.
 CREATE OR REPLACE FUNCTION {schema}.whole_message(seq bigint) RETURNS TABLE (
     created_at timestamptz, id uuid, topic text, key text, headers jsonb, payload json, payload_bytes bytea,
     priority smallint, expires_at timestamptz, lane bigint
 ) LANGUAGE sql STABLE AS $$
-    SELECT m.created_at, m.id, m.topic, m.key, m.headers, coalesce(m.payload, s.payload),
-        coalesce(m.payload_bytes, s.payload_bytes), m.priority, m.expires_at, m.lane
-    FROM {schema}.message m LEFT JOIN {schema}.shared_payload s ON s.id = m.shared_payload WHERE m.seq = $1 OFFSET 0
+    SELECT m.created_at, m.id, m.topic, m.key, m.headers, coalesce(m.payload, p.payload),
+        coalesce(m.payload_bytes, p.payload_bytes), m.priority, m.expires_at, m.lane
+    FROM {schema}.message m LEFT JOIN {schema}.large_payload p ON p.id = m.payload_id WHERE m.seq = $1 OFFSET 0
 $$;

@@ -48,7 +48,6 @@ DECLARE
     upto timestamptz;
     deleted integer;
     most_deleted integer := 0;
-    shared uuid[];
 BEGIN
     DELETE FROM delivery WHERE ctid = ANY(ARRAY(
         SELECT ctid FROM delivery WHERE last_seq <= swept ORDER BY last_seq LIMIT step FOR UPDATE SKIP LOCKED));
@@ -67,14 +66,6 @@ BEGIN
         SELECT ctid FROM attempt WHERE at <= upto ORDER BY at LIMIT step FOR UPDATE SKIP LOCKED));
     GET DIAGNOSTICS deleted = ROW_COUNT;
     most_deleted := greatest(most_deleted, deleted);
-
-    -- One that is still needed goes to the back of the queue, and is looked at again when its turn comes.
-    shared := ARRAY(SELECT id FROM shared_payload WHERE last_seq <= swept ORDER BY looked_at LIMIT step / 50 + 1);
-    IF shared <> '{}' THEN
-        most_deleted := greatest(most_deleted, delete_unshared(shared) * 50);
-        UPDATE shared_payload SET looked_at = clock_timestamp()
-        WHERE ctid = ANY(ARRAY(SELECT ctid FROM shared_payload WHERE id = ANY(shared) FOR UPDATE SKIP LOCKED));
-    END IF;
 
     WITH folded AS (
         DELETE FROM drop_count WHERE ctid = ANY(ARRAY(

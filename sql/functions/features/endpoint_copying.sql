@@ -10,11 +10,13 @@ CREATE OR REPLACE FUNCTION {schema}.copy_for_endpoints(
 DECLARE
     delivery integer := delivery_route(route_name);
     places tid[];
+    payloads uuid[];
 BEGIN
     -- Without a route of their own, the copies would go to every route.
     IF delivery IS NULL THEN
         RAISE 'route %-delivery is not registered', route_name;
     END IF;
+    PERFORM hold_payloads(seqs);
     WITH original AS MATERIALIZED (
         SELECT m.*, audience, their_one_keys FROM (
             SELECT seq, array_agg(endpoint::text) AS audience, array_agg(one_key) AS their_one_keys
@@ -22,10 +24,10 @@ BEGIN
             GROUP BY seq ORDER BY min(n)
         ) wanted, LATERAL (
             SELECT created_at, id, topic, priority, CASE WHEN keep_expiry THEN expires_at END AS expires_at,
-                payload, payload_bytes,
-                -- Even one large copy is written only once this way, and not to the outbox and again to the log.
-                CASE WHEN shared_payload IS NOT NULL OR size > CASE cardinality(audience) WHEN 1 THEN 4000 ELSE 700 END
-                    THEN share_payload(seq) END AS shared,
+                payload, payload_bytes, coalesce(payload_size, length_of(payload, payload_bytes)) AS length,
+                -- The log has a large payload itself where the message was delayed, or is version 1's.
+                CASE WHEN is_large(payload, payload_bytes) THEN store_payload(payload, payload_bytes) ELSE payload_id END AS shared,
+                payload_id IS NULL AS is_stored_now,
                 ':' || CASE WHEN octet_length(key) > 900 THEN encode(sha256(convert_to(key, 'UTF8')), 'hex') ELSE key END
                     AS key_end,
                 -- A producer's headers are for its own systems, and stay behind.
@@ -39,16 +41,21 @@ BEGIN
         ) m
     ), copied AS (
         INSERT INTO outbox (
-            created_at, id, only_route, topic, priority, expires_at, key, headers, payload, payload_bytes, shared_payload)
+            created_at, id, only_route, topic, priority, expires_at, key, headers, payload, payload_bytes, payload_id, payload_size)
         SELECT created_at, id, delivery, topic, priority, expires_at,
             'endpoint:' || endpoint || CASE WHEN one_key THEN '' ELSE key_end END,
             headers || jsonb_build_object('tenant', endpoint),
-            CASE WHEN shared IS NULL THEN payload END, CASE WHEN shared IS NULL THEN payload_bytes END, shared
+            CASE WHEN shared IS NULL THEN payload END, CASE WHEN shared IS NULL THEN payload_bytes END, shared,
+            CASE WHEN shared IS NOT NULL THEN length END
         FROM original, LATERAL (SELECT unnest(audience) AS endpoint, unnest(their_one_keys) AS one_key) each
         RETURNING ctid AS place, key
     )
-    SELECT array_agg(place) INTO places FROM copied WHERE key IS NULL OR substr(key, 46, 1) = ':';
-    RETURN places;
+    SELECT ARRAY(SELECT place FROM copied WHERE key IS NULL OR substr(key, 46, 1) = ':'),
+        (SELECT array_agg(shared) FROM original, generate_series(1 + is_stored_now::integer, cardinality(audience))
+            WHERE shared IS NOT NULL)
+    INTO places, payloads;
+    PERFORM share_payloads(payloads);
+    RETURN nullif(places, '{}');
 END $$;
 
 -- An endpoint's copies change their keys only when it is owed none, or a key's next message could overtake.
@@ -80,7 +87,8 @@ DECLARE
     places tid[];
 BEGIN
     PERFORM commit_durably(); -- the worker settles these messages on another connection
-    LOCK endpoint, endpoint_missed, shared_payload, outbox IN ROW EXCLUSIVE MODE; -- or every route's intake could wait for them
+    -- Before the intake lock, or every route's intake could wait for them.
+    LOCK endpoint, endpoint_missed, outbox, large_payload, payload_share IN ROW EXCLUSIVE MODE;
     PERFORM pg_advisory_xact_lock(lock_key('intake'));
     IF EXISTS (SELECT FROM endpoint WHERE route = route_name AND serial <> has_one_key) THEN
         PERFORM change_endpoints_order(route_name, seqs);
@@ -131,7 +139,7 @@ DECLARE
     kept bigint[];
     places tid[];
 BEGIN
-    LOCK endpoint, endpoint_missed, shared_payload, outbox IN ROW EXCLUSIVE MODE;
+    LOCK endpoint, endpoint_missed, outbox, large_payload, payload_share IN ROW EXCLUSIVE MODE;
     -- An operator may be erasing these messages.
     IF NOT await_intake() OR NOT pg_try_advisory_xact_lock_shared(lock_key('routes')) THEN
         RETURN true;

@@ -14,9 +14,9 @@ END $$;
 
 -- The rows that were not delayed have no index on their ids. This reads them newest first. The planner inlines it.
 CREATE OR REPLACE FUNCTION {schema}.ready_with_id(wanted uuid)
-RETURNS TABLE (place tid, only_route integer, headers jsonb, topic text, payload json, created_at timestamptz)
+RETURNS TABLE (place tid, only_route integer, headers jsonb, topic text, payload json, payload_id uuid, created_at timestamptz)
 LANGUAGE sql STABLE AS $$
-    SELECT ctid, only_route, headers, topic, payload, created_at FROM {schema}.outbox
+    SELECT ctid, only_route, headers, topic, payload, payload_id, created_at FROM {schema}.outbox
     WHERE (deliver_at IS NULL OR deliver_at <= created_at) AND position >= (SELECT floor FROM {schema}.outbox_floor) AND id = $1
     ORDER BY position DESC OFFSET 0
 $$;

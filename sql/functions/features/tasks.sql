@@ -14,12 +14,12 @@ BEGIN
         FROM (
             SELECT topic, payload, created_at, failures FROM dead_letter WHERE id = wanted
             UNION ALL
-            SELECT topic, payload_of(payload, shared_payload), created_at, NULL FROM message WHERE seq = outcome.seq
+            SELECT topic, payload_of(payload, payload_id), created_at, NULL FROM message WHERE seq = outcome.seq
             UNION ALL
             SELECT topic, payload, created_at, NULL FROM outbox WHERE deliver_at > created_at AND id = wanted
             UNION ALL
-            SELECT topic, payload, created_at, NULL FROM ready_with_id(wanted)
+            SELECT topic, payload_of(payload, payload_id), created_at, NULL FROM ready_with_id(wanted)
             UNION ALL
-            SELECT topic, payload, created_at, NULL FROM message WHERE seq = ANY(likely_seqs(wanted, NULL))
+            SELECT topic, payload_of(payload, payload_id), created_at, NULL FROM message WHERE seq = ANY(likely_seqs(wanted, NULL))
         ) wherever LIMIT 1);
 END $$;

@@ -5,20 +5,24 @@ CREATE OR REPLACE FUNCTION {schema}.delete_delivered(after_seq bigint, upto bigi
 LANGUAGE plpgsql {pinned} AS $$
 DECLARE
     deleted bigint;
+    payloads uuid[];
 BEGIN
     -- While there are few runs, one look at them all spares most messages a look-up each.
     WITH sample AS (SELECT lane, first_seq, last_seq FROM route r, runs_of(r.id, r.epoch) LIMIT 20000),
-    pins AS (SELECT * FROM sample WHERE first_seq <= upto AND last_seq > after_seq)
-    DELETE FROM message m
-    WHERE seq > after_seq AND seq <= upto AND NOT is_unrouted(routes) AND CASE
-        WHEN (SELECT count(*) < 20000 FROM sample) AND NOT EXISTS (SELECT FROM pins WHERE is_range(lane))
-            AND (m.lane IS NULL OR m.lane NOT IN (SELECT lane FROM pins)) THEN true
-        ELSE NOT EXISTS (
-            SELECT FROM unnest(m.routes) signed WHERE m.seq >= CASE WHEN signed < 0
-                THEN (SELECT first_seq FROM run WHERE route = -signed AND lane = m.lane)
-                ELSE (SELECT first_seq FROM run WHERE route = signed AND lane >= m.seq ORDER BY lane LIMIT 1) END)
-    END;
-    GET DIAGNOSTICS deleted = ROW_COUNT;
+    pins AS (SELECT * FROM sample WHERE first_seq <= upto AND last_seq > after_seq),
+    gone AS (
+        DELETE FROM message m
+        WHERE seq > after_seq AND seq <= upto AND NOT is_unrouted(routes) AND CASE
+            WHEN (SELECT count(*) < 20000 FROM sample) AND NOT EXISTS (SELECT FROM pins WHERE is_range(lane))
+                AND (m.lane IS NULL OR m.lane NOT IN (SELECT lane FROM pins)) THEN true
+            ELSE NOT EXISTS (
+                SELECT FROM unnest(m.routes) signed WHERE m.seq >= CASE WHEN signed < 0
+                    THEN (SELECT first_seq FROM run WHERE route = -signed AND lane = m.lane)
+                    ELSE (SELECT first_seq FROM run WHERE route = signed AND lane >= m.seq ORDER BY lane LIMIT 1) END)
+        END RETURNING payload_id
+    )
+    SELECT count(*), array_agg(payload_id) FILTER (WHERE payload_id IS NOT NULL) INTO deleted, payloads FROM gone;
+    PERFORM release_payloads(payloads);
     RETURN deleted;
 END $$;
 

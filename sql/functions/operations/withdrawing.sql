@@ -111,9 +111,14 @@ BEGIN
     END IF;
 END $$;
 
-CREATE OR REPLACE FUNCTION {schema}.drop_copies(route_id integer) RETURNS bigint LANGUAGE sql {scanning} AS $$
-    WITH gone AS (DELETE FROM {schema}.outbox WHERE only_route = route_id RETURNING 1) SELECT count(*) FROM gone
-$$;
+CREATE OR REPLACE FUNCTION {schema}.drop_copies(route_id integer, OUT dropped bigint) LANGUAGE plpgsql {scanning} AS $$
+DECLARE
+    payloads uuid[];
+BEGIN
+    WITH gone AS (DELETE FROM outbox WHERE only_route = route_id RETURNING payload_id)
+    SELECT count(*), array_agg(payload_id) FILTER (WHERE payload_id IS NOT NULL) INTO dropped, payloads FROM gone;
+    PERFORM release_payloads(payloads);
+END $$;
 
 CREATE OR REPLACE FUNCTION {schema}.is_served(route_id integer) RETURNS boolean LANGUAGE sql {scanning} AS $$
     SELECT EXISTS (
@@ -149,6 +154,7 @@ CREATE OR REPLACE FUNCTION {schema}.erase_step(
 DECLARE
     seqs bigint[];
     ids uuid[];
+    payloads uuid[];
     locked run[];
     spared bigint[];
     losses jsonb;
@@ -192,8 +198,9 @@ BEGIN
         END IF;
     END LOOP;
     DELETE FROM dead_letter WHERE route = ANY(ARRAY(SELECT id FROM route)) AND seq = ANY(seqs);
-    WITH gone AS (DELETE FROM message WHERE seq = ANY(seqs) RETURNING id) SELECT array_agg(id) INTO ids FROM gone;
-    PERFORM forget(ids, seqs);
+    WITH gone AS (DELETE FROM message WHERE seq = ANY(seqs) RETURNING id, payload_id)
+    SELECT array_agg(id), array_agg(payload_id) FILTER (WHERE payload_id IS NOT NULL) INTO ids, payloads FROM gone;
+    PERFORM forget(ids, seqs), release_payloads(payloads);
     PERFORM shrink(r, (losses -> (r.route || ':' || r.lane) ->> 0)::bigint) FROM unnest(locked) r
     WHERE losses ? (r.route || ':' || r.lane);
     erased := cardinality(seqs);

@@ -1,10 +1,9 @@
 -- Priorities, tenants' turns and limits, expiry and cancelling.
 
 ALTER TABLE {schema}.message
-    ADD priority       smallint,
-    ADD deliver_at     timestamptz, -- NULL unless it was delayed
-    ADD expires_at     timestamptz,
-    ADD shared_payload uuid;
+    ADD priority   smallint,
+    ADD deliver_at timestamptz, -- NULL unless it was delayed
+    ADD expires_at timestamptz;
 ALTER TABLE {schema}.dead_letter
     ADD lane       bigint,
     ADD priority   smallint,
@@ -61,21 +60,6 @@ CREATE TABLE {schema}.cancellation (
     route integer NOT NULL,
     PRIMARY KEY (route, seq, nonce)
 );
-
--- A payload that many copies of a message point at. They are all in the outbox, or between the two seqs.
-CREATE TABLE {schema}.shared_payload (
-    id            uuid PRIMARY KEY DEFAULT gen_random_uuid(),
-    message_id    uuid NOT NULL,
-    first_seq     bigint,
-    last_seq      bigint NOT NULL DEFAULT 0,
-    looked_at     timestamptz NOT NULL DEFAULT '-infinity', -- by retention
-    size          integer NOT NULL,
-    payload       json,
-    payload_bytes bytea,
-    CONSTRAINT one_of_payload_and_payload_bytes CHECK (num_nonnulls(payload, payload_bytes) = 1)
-);
-CREATE INDEX shared_payload_message ON {schema}.shared_payload (message_id);
-CREATE INDEX shared_payload_age ON {schema}.shared_payload (looked_at, last_seq);
 
 -- The message that first had the key. Version 1's rows have none, and hold for every topic and tenant.
 ALTER TABLE {schema}.dedupe ADD id uuid;

@@ -1,10 +1,11 @@
 ALTER TABLE {schema}.outbox
-    ADD priority       smallint,
-    ADD expires_at     timestamptz,
-    ADD debounce       text,
-    ADD lane           bigint, -- set by the relay, where a key is ordered only within a scope
-    ADD watch          uuid, -- asks for the message's endings to be kept in `watched`
-    ADD shared_payload uuid, -- set by the relay, in place of a payload
+    ADD priority     smallint,
+    ADD expires_at   timestamptz,
+    ADD debounce     text,
+    ADD lane         bigint, -- set by the relay, where a key is ordered only within a scope
+    ADD watch        uuid, -- asks for the message's endings to be kept in `watched`
+    ADD payload_id   uuid, -- set by the relay, in place of a large payload
+    ADD payload_size integer,
     DROP CONSTRAINT topic_is_1_to_255_bytes,
     DROP CONSTRAINT keys_are_at_most_1024_bytes,
     DROP CONSTRAINT one_of_payload_and_payload_bytes,
@@ -22,9 +23,9 @@ DECLARE
         WHEN octet_length(message.topic) NOT BETWEEN 1 AND 255 THEN 'topic_is_1_to_255_bytes'
         WHEN greatest(octet_length(message.key), octet_length(message.dedupe_key), octet_length(message.debounce)) > 1024
             THEN 'keys_are_at_most_1024_bytes'
-        WHEN num_nonnulls(message.payload, message.payload_bytes, message.shared_payload) <> 1
+        WHEN num_nonnulls(message.payload, message.payload_bytes, message.payload_id) <> 1
             THEN 'one_of_payload_and_payload_bytes'
-        WHEN coalesce(octet_length(message.payload::text), octet_length(message.payload_bytes)) > 16777216
+        WHEN coalesce(octet_length(message.payload::text), octet_length(message.payload_bytes), message.payload_size) > 16777216
             THEN 'payload_is_at_most_16_mb'
         WHEN jsonb_typeof(message.headers) <> 'object' OR message.headers @? 'strict $.* ? (@.type() != "string")'
             THEN 'headers_are_an_object_of_strings'
@@ -58,4 +59,3 @@ ALTER TABLE {schema}.outbox ALTER position SET GENERATED ALWAYS, ADD PRIMARY KEY
 
 CREATE INDEX outbox_debounce ON {schema}.outbox (topic, debounce) WHERE debounce IS NOT NULL;
 CREATE INDEX outbox_watch ON {schema}.outbox (watch) WHERE watch IS NOT NULL;
-CREATE INDEX outbox_shared_payload ON {schema}.outbox (shared_payload) WHERE shared_payload IS NOT NULL;

@@ -54,9 +54,6 @@ CREATE TABLE {schema}.endpoint_chore (
     PRIMARY KEY (endpoint, nonce)
 );
 
--- What the producer's insert did not compress is not worth a second try, under the intake lock.
-ALTER TABLE {schema}.shared_payload ALTER payload SET STORAGE EXTERNAL, ALTER payload_bytes SET STORAGE EXTERNAL;
-
 CREATE INDEX dead_letter_tenant ON {schema}.dead_letter (route, (headers ->> 'tenant'), seq) WHERE headers ? 'tenant';
 
 -- Version 1's copies have the key `endpoint:ID`, and no tenant. An endpoint that is still owed some keeps

@@ -264,17 +264,14 @@ def test_purge_and_erase_under_a_running_host_lose_and_repeat_nothing_else(proje
     assert project.count("message WHERE key = 'k0'") == 0
 
 
-def test_erase_reaches_attempts_job_records_and_shared_payloads(stage, admin):
+def test_erase_reaches_attempts_job_records_and_large_payloads(stage, admin):
     stage.route("mail")
-    stage.send("secret", key="ann")
+    stage.send("secret" * 500, key="ann")
     [claim] = stage.claim("mail")
     stage.db.execute("""SELECT relay.save_job('mail', 1, NULL, 1, '"secret"', 0.5)""")
     stage.settle(claim, 0, "secret", dead=True)
-    stage.db.execute(
-        "INSERT INTO relay.outbox (id, topic, key, shared_payload)"
-        " SELECT id, topic, key, relay.share_payload(seq) FROM relay.message"
-    )
-    tables = ["attempt", "job", "shared_payload", "dead_letter", "message", "outbox"]
+    stage.db.execute("SELECT relay.copy_messages('{1}', '{1}', false)")
+    tables = ["attempt", "job", "large_payload", "payload_share", "dead_letter", "message", "outbox"]
     assert [table for table in tables if not stage.one(f"SELECT count(*) FROM relay.{table}")] == []
     admin.messages.erase("ann")
     assert [table for table in tables if stage.one(f"SELECT count(*) FROM relay.{table}")] == []

@@ -259,7 +259,7 @@ def test_erasing_a_key_reaches_its_copies_wherever_they_are(customers):
 
     messages = Admin(customers.url).messages
     assert messages.count_key("person") == messages.erase("person") == 8
-    for table in "outbox", "message", "dead_letter", "shared_payload", "endpoint_attempt":
+    for table in "outbox", "message", "dead_letter", "large_payload", "endpoint_attempt":
         assert project.count(f"{table} r WHERE r::text LIKE '%%private%%'") == 0
     customers.answer("held", 200)
     project.drain()

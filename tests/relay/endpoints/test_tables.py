@@ -34,16 +34,28 @@ def test_a_fan_out_goes_in_bounded_steps_and_misses_no_endpoint(customers, step)
     assert (seqs, orders.fetchall()) == ([], [("ab",)] * 15)
 
 
-def test_a_payload_is_not_stored_for_each_endpoint(customers):
+@pytest.mark.parametrize("was_delayed", [False, True])
+def test_a_payload_is_stored_once_for_all_endpoints_and_goes_with_the_last_copy(customers, was_delayed):
     db = customers.project.db
+    if was_delayed:  # so that the log has the payload itself
+        db.execute("ALTER TABLE relay.outbox ALTER deliver_at SET DEFAULT clock_timestamp() + '1 ms'")
     db.execute(MANY, [500])
     [(payload,)] = db.execute("SELECT string_agg(md5(n::text), '') FROM generate_series(1, 3200) n")
     customers.send(payload, key="k" * 1024)
+    db.execute("ALTER TABLE relay.outbox ALTER deliver_at DROP DEFAULT")
+    customers.project.wait_until(lambda: not customers.project.count("outbox WHERE deliver_at > now()"))
     [(before,)] = db.execute("SELECT pg_database_size(current_database())")
     customers.fan_out()
     [(after,)] = db.execute("SELECT pg_database_size(current_database())")
     assert after - before < 500 * len(payload) / 10
-    assert copies(db, "relay.payload_of(payload, shared_payload)") == [payload] * 500
+    assert copies(db, "relay.payload_of(payload, payload_id)") == [payload] * 500
+    assert customers.project.count("large_payload") == 1
+    db.execute("DELETE FROM relay.run WHERE last_seq < (SELECT max(seq) FROM relay.message)")
+    for left in 1, 0:
+        for _ in range(3):
+            db.execute("SELECT relay.prune(0, 0, 0, 1000)")
+        assert set(map(customers.project.count, ["message", "large_payload", "payload_share"])) == {left}
+        db.execute("DELETE FROM relay.run")
 
 
 def test_an_application_s_changes_wait_for_nothing_that_the_relay_holds(customers):
