@@ -80,7 +80,8 @@ def decode(body: bytes) -> Any:
         if not _may_lose_digits(body):
             return value
         # Long numbers, such as a time in seconds, are mostly exact. They are if they print as they came.
-        if orjson.dumps(value).replace(b" ", b"") == body.replace(b" ", b""):
+        printed = orjson.dumps(value)
+        if printed == body or printed.replace(b" ", b"") == body.replace(b" ", b""):
             return value
     except (orjson.JSONDecodeError, TypeError):  # 1e400, half a surrogate pair, deep nesting
         pass
