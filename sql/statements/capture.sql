@@ -70,8 +70,11 @@ DELETE FROM {schema}.source WHERE name = $1;
 INSERT INTO {schema}.source (name, kind, table_name, function_name, digest, columns, shape, deletes_rows)
 VALUES ($1, $2::text, $3, $4, $5, $6::text[], {schema}.table_shape($7, $2::text, $6::text[]), $8);
 
--- name: record_app_routes
-UPDATE {schema}.source SET app_routes = $2::text[] WHERE name = $1 AND app_routes <> $2::text[];
+-- name: refresh_capture
+-- What can change while the trigger stays as it is.
+UPDATE {schema}.source SET app_routes = $2::text[], table_oid = $3,
+    column_numbers = ARRAY(SELECT attnum FROM pg_attribute WHERE attrelid = $3 AND attname = ANY(columns))
+WHERE name = $1;
 
 -- name: count_rows
 SELECT count(*) FROM {table} t WHERE {after};
@@ -113,8 +116,8 @@ SELECT (SELECT count({send}) FROM listed), (SELECT to_json(last.*)::text FROM (T
 WITH gone AS (
     DELETE FROM {schema}.refused WHERE position = $1 RETURNING operation, convert_from(body, 'UTF8')::json AS kept
 ), listed AS MATERIALIZED (
-    SELECT operation, {schema}.restored_row(kept -> 'old', NULL::{table}, {columns}) AS old_row,
-        {schema}.restored_row(kept -> 'new', NULL::{table}, {columns}) AS new_row
+    SELECT operation, {schema}.restored_row(kept, 'old', NULL::{table}, {columns}) AS old_row,
+        {schema}.restored_row(kept, 'new', NULL::{table}, {columns}) AS new_row
     FROM gone
 )
 SELECT {send} FROM listed;

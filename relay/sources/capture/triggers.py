@@ -87,7 +87,7 @@ def install(
             if rows < FEW_ROWS:
                 break
         yield from attempt(partial(_install, conn, mapping, unwanted, moved))
-        conn.execute(statement("record_app_routes", schema), [mapping.name, app.routes])
+        conn.execute(statement("refresh_capture", schema), [mapping.name, app.routes, mapping.table.oid])
     for old in installed(conn, schema).values():
         if old.name in unwanted:
             yield _patiently(conn, schema, old.table_name, partial(_remove, conn, schema, old))

@@ -81,22 +81,31 @@ EXCEPTION WHEN OTHERS THEN
     RETURN kept;
 END $$;
 
--- A row as JSON. If only some columns are to be `shown`, the others are null. But where one of those has
--- been renamed, any column could be it, and the row is kept whole.
-CREATE OR REPLACE FUNCTION {schema}.row_showing(whole anyelement, shown text[]) RETURNS json LANGUAGE plpgsql STRICT AS $$
+-- The columns that a source's settings leave out, if they choose some. A chosen one that was renamed is known by its
+-- number. A restore can change those, and then the table's oid too.
+CREATE OR REPLACE FUNCTION {schema}.columns_left_out(source_name text, row_type regtype, shown text[]) RETURNS text[]
+LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    names text[] := {schema}.column_names(pg_typeof(whole));
-    nulls jsonb := (SELECT jsonb_object_agg(name, NULL::text) FROM unnest(names) name WHERE name <> ALL(shown));
+    names text[] := {schema}.column_names(row_type);
 BEGIN
-    IF shown = '{}' OR nulls IS NULL OR NOT shown <@ names THEN
-        RETURN {schema}.row_as_json(whole);
+    IF NOT shown <@ names THEN
+        shown := shown || ARRAY(
+            SELECT attname::text FROM {schema}.source s
+            JOIN pg_catalog.pg_trigger ON tgrelid = s.table_oid AND tgname = 'relay_' || s.function_name
+            JOIN pg_catalog.pg_attribute ON attrelid = s.table_oid AND attnum = ANY(s.column_numbers)
+            WHERE s.name = source_name);
     END IF;
-    BEGIN
-        RETURN {schema}.row_as_json(jsonb_populate_record(whole, nulls));
-    EXCEPTION WHEN integrity_constraint_violation THEN -- a domain that forbids NULL
-        RETURN (SELECT json_object_agg(key, CASE WHEN key = ANY(shown) THEN value END)
-            FROM json_each({schema}.row_as_json(whole)));
-    END;
+    RETURN ARRAY(SELECT name FROM unnest(names) name WHERE shown <> '{}' AND name <> ALL(shown));
+END $$;
+
+-- A row as JSON, with null for the columns that are `left_out`.
+CREATE OR REPLACE FUNCTION {schema}.row_without(whole anyelement, left_out text[]) RETURNS json LANGUAGE plpgsql STRICT AS $$
+BEGIN
+    RETURN {schema}.row_as_json(
+        jsonb_populate_record(whole, jsonb_object(left_out, array_fill(NULL::text, ARRAY[cardinality(left_out)]))));
+EXCEPTION WHEN integrity_constraint_violation THEN -- a domain that forbids NULL
+    RETURN (SELECT json_object_agg(key, CASE WHEN key <> ALL(left_out) THEN value END)
+        FROM json_each({schema}.row_as_json(whole)));
 END $$;
 
 -- Runs `sending` on a row, or else keeps the row in `refused`, under the topic and key that `naming` gives.
@@ -123,13 +132,15 @@ BEGIN
     END;
     INSERT INTO {schema}.refused (source, reason, id, topic, key, operation, body)
     SELECT source_name, why, gen_random_uuid(), its_topic, its_key, its_operation, convert_to(to_json(whole)::text, 'UTF8')
-    FROM (SELECT {schema}.row_showing(old_row, shown) AS old, {schema}.row_showing(new_row, shown) AS new) whole;
+    FROM {schema}.columns_left_out(source_name, pg_typeof(new_row), shown) left_out, LATERAL (
+        SELECT {schema}.row_without(old_row, left_out) AS old, {schema}.row_without(new_row, left_out) AS new, left_out) whole;
 END $$;
 
 -- Makes a refused row a row of its table again. A column that was renamed since is known by its position.
-CREATE OR REPLACE FUNCTION {schema}.restored_row(kept json, blank anyelement, needed text[]) RETURNS anyelement
+CREATE OR REPLACE FUNCTION {schema}.restored_row(body json, side text, blank anyelement, needed text[]) RETURNS anyelement
 LANGUAGE plpgsql AS $$
 DECLARE
+    kept json := body -> side;
     names text[] := {schema}.column_names(pg_typeof(blank));
     had text[];
     lacking text;
@@ -142,9 +153,11 @@ BEGIN
         SELECT json_object_agg(CASE WHEN key <> ALL(names) AND names[n] <> ALL(had) THEN names[n] ELSE key END, value)
         INTO kept FROM json_each(kept) WITH ORDINALITY fields(key, value, n);
     END IF;
-    SELECT name INTO lacking FROM unnest(needed) name WHERE kept -> name IS NULL;
+    SELECT name INTO lacking FROM unnest(needed) name
+    WHERE kept -> name IS NULL
+        OR (body -> 'left_out')::jsonb ? had[array_position(ARRAY(SELECT json_object_keys(kept)), name)];
     IF FOUND THEN
-        RAISE EXCEPTION 'the row was refused while its table had no column %', lacking;
+        RAISE EXCEPTION 'the row was kept without its column %', lacking;
     END IF;
     RETURN json_populate_record(blank, kept);
 END $$;

@@ -7,6 +7,8 @@ CREATE TABLE {schema}.source (
     function_name text,
     digest        text, -- of the function's body
     columns       text[], -- those that it reads
+    table_oid     oid, -- this and the next find a column that was renamed
+    column_numbers smallint[],
     shape         text, -- see `table_shape`
     deletes_rows  boolean NOT NULL DEFAULT false,
     app_routes    text[] NOT NULL DEFAULT '{}', -- of the last app that migrated with it
@@ -24,5 +26,5 @@ CREATE TABLE {schema}.source (
     stream_offset bigint
 ) WITH (fillfactor = 20);
 
--- INSERT, UPDATE or DELETE for a captured row. Its body is then the whole row: {"old": ..., "new": ...}.
+-- INSERT, UPDATE or DELETE for a captured row. Its body is then {"old": ..., "new": ..., "left_out": [...]}.
 ALTER TABLE {schema}.refused ADD operation text;

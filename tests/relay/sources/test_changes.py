@@ -69,6 +69,34 @@ def test_a_change_that_a_renamed_column_refused_is_retried(sources, db):
     assert sources.stored() == [{"old": {"address": "a"}, "new": {"address": "b"}}]
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        "ALTER TABLE users RENAME email TO address",
+        "ALTER TABLE users DROP email",
+        "ALTER TABLE users RENAME email TO address; ALTER TABLE users RENAME password TO secret",
+        "ALTER TABLE users DROP email, ADD token text DEFAULT 'hunter3'",
+        # As after a restore, where another column has the chosen one's number.
+        "UPDATE relay.source SET table_oid = 1, column_numbers = '{1,4}'; ALTER TABLE users DROP email",
+    ],
+)
+def test_columns_that_were_not_chosen_stay_out_of_refused_when_a_chosen_one_is_gone(sources, db, change):
+    db.execute("INSERT INTO users VALUES (7, 'a', 'free', 'hunter2')")
+    sources.migrate(SOURCE + 'columns = ["email", "plan"]')
+    db.execute(change)
+    db.execute("UPDATE users SET plan = 'paid'")
+    [(body,)] = sources.refused("body")
+    assert b'"paid"' in body and b"hunter" not in body
+
+
+def test_a_retry_does_not_pass_a_column_that_was_left_out_for_null(sources, db):
+    sources.migrate(SOURCE + 'columns = ["email"]')
+    db.execute("ALTER TABLE users DROP email; INSERT INTO users VALUES (7, 'paid')")
+    sources.migrate(SOURCE + 'columns = ["plan"]')
+    assert "without its column plan" in sources.command("refused", "retry", "--all", "--yes", code=1)
+    assert sources.stored() == []
+
+
 def test_a_row_that_cannot_be_made_json_is_refused_and_fails_no_transaction(sources, db):
     db.execute("""
         CREATE TYPE mood AS ENUM ('calm');
