@@ -26,7 +26,7 @@ FROM {schema}.source JOIN {schema}.captured_tables() c ON c.source = name ORDER 
 
 -- name: capture_body
 -- {note}
-BEGIN
+BEGIN{truncation}
     BEGIN
         PERFORM {send};{delete}
     EXCEPTION WHEN OTHERS THEN
@@ -34,6 +34,12 @@ BEGIN
     END;
     RETURN NULL;
 END
+
+-- name: capture_truncation
+    IF TG_OP = 'TRUNCATE' THEN
+        PERFORM {send};
+        RETURN NULL;
+    END IF;
 
 -- name: capture_delete
         DELETE FROM {table} t WHERE t.ctid = NEW.ctid AND t.tableoid = NEW.tableoid;
@@ -58,6 +64,15 @@ REVOKE ALL ON FUNCTION {schema}.{function}() FROM PUBLIC;
 GRANT EXECUTE ON FUNCTION {schema}.{function}() TO {owner};
 CREATE CONSTRAINT TRIGGER {trigger} AFTER {events} ON {table} DEFERRABLE INITIALLY DEFERRED
 FOR EACH ROW EXECUTE FUNCTION {schema}.{function}();
+
+-- name: tables_open_to_truncate
+-- Partitions inherit no TRUNCATE trigger, and can be truncated by themselves.
+SELECT tgrelid::regclass::text FROM pg_trigger JOIN pg_class c ON c.oid = tgrelid
+WHERE tgname = $1::text::name AND (relkind = 'r' OR tgparentid = 0) AND has_table_privilege(tgrelid, 'TRIGGER')
+    AND NOT EXISTS (SELECT FROM pg_trigger t WHERE t.tgrelid = c.oid AND t.tgname = ($1::text || '_truncate')::name);
+
+-- name: capture_truncate
+CREATE TRIGGER {trigger} BEFORE TRUNCATE ON {table} EXECUTE FUNCTION {schema}.{function}();
 
 -- name: drop_capture
 -- Unlike DROP TRIGGER, this does not need the table's owner.

@@ -105,6 +105,10 @@ class Mapping:
     def topic_and_key(self, change: Change) -> str:
         raise NotImplementedError
 
+    def send_truncation(self) -> str | None:
+        """A call for a TRUNCATE trigger, if it needs one."""
+        return None
+
     def send_or_refuse(self, change: Change, *, backfill: bool = False) -> str:
         statements = self.send(_PARAMETERS, backfill=backfill), self.topic_and_key(_PARAMETERS)
         texts = map(literal, [self.name, *(f"SELECT {text}" for text in statements)])
@@ -221,6 +225,13 @@ class Changes(Mapping):
     def topic_and_key(self, change: Change) -> str:
         topic = f"{literal(self._prefix + '.')} || lower({change.operation})"
         return f"{topic}, coalesce({self._key(change.new)}, {self._key(change.old)})"
+
+    def send_truncation(self) -> str | None:
+        if "delete" not in self.operations:
+            return None
+        deleted = Change("'DELETE'", "(whole)", "(nothing)")
+        texts = self.name, self._prefix, self.send(deleted), self.send_or_refuse(deleted)
+        return self._call("send_truncation", *map(literal, texts), "TG_RELID", "TG_NAME")
 
     def _key(self, row: str) -> str:
         first, *others = values = [f"{row}.{quoted(name)}" for name in self.table.primary_key]

@@ -110,6 +110,7 @@ def _install(conn: psycopg.Connection, mapping: Mapping, unwanted: set[str], mov
     schema, table, name = mapping.schema, mapping.table, mapping.name
     before = installed(conn, schema)
     if not _fault(mapping, before.get(name)):
+        _capture_truncate(conn, mapping, before[name].function)  # for new partitions
         return []
     _require_rights(mapping)
     on_table = [old for old in before.values() if old.table_oid == table.oid]
@@ -139,8 +140,17 @@ def _create(conn: psycopg.Connection, mapping: Mapping) -> None:
         "body": literal(body),
     }
     conn.execute(statement("create_capture", schema, table=table.sql, owner=table.owner, **names))
+    _capture_truncate(conn, mapping, function)
     facts = [name, mapping.kind, table.sql, function, _digest(body), mapping.columns, table.oid]
     conn.execute(statement("record_capture", schema), [*facts, mapping.deletes_rows])
+
+
+def _capture_truncate(conn: psycopg.Connection, mapping: Mapping, function: str) -> None:
+    if mapping.send_truncation():
+        schema, trigger = mapping.schema, f"relay_{function}"
+        names = {"function": quoted(function), "trigger": quoted(f"{trigger}_truncate")}
+        for (table,) in conn.execute(statement("tables_open_to_truncate", schema), [trigger]).fetchall():
+            conn.execute(statement("capture_truncate", schema, table=table, **names))
 
 
 def _move_old_rows(conn: psycopg.Connection, mapping: Mapping) -> int:
@@ -177,10 +187,13 @@ def _body(mapping: Mapping) -> str:
     if mapping.deletes_rows:
         delete = statement("capture_delete", schema, table=mapping.table.sql)
         delete_or_warn = statement("capture_delete_or_warn", schema, delete=delete)
+    if truncation := mapping.send_truncation():
+        truncation = f"\n    {statement('capture_truncation', schema, send=truncation)}"
     return statement(
         "capture_body",
         schema,
         note=f"Written by relay migrate, to capture each {', '.join(mapping.operations)}.",
+        truncation=truncation or "",
         send=mapping.send(IN_TRIGGER),
         send_or_refuse=mapping.send_or_refuse(IN_TRIGGER),
         delete=delete and f"\n        {delete}",

@@ -136,6 +136,44 @@ BEGIN
         SELECT {schema}.row_without(old_row, left_out) AS old, {schema}.row_without(new_row, left_out) AS new, left_out) whole;
 END $$;
 
+-- Sends a delete for each row that a TRUNCATE of `emptied` is about to remove. `sending` and `guarded` are calls on
+-- the rows `whole` and `nothing`. A partition that has this trigger sends its own, and one that was detached none.
+CREATE OR REPLACE FUNCTION {schema}.send_truncation(
+    source_name text, prefix text, sending text, guarded text, emptied regclass, its_trigger name
+) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    each_row CONSTANT text :=
+        'SELECT count(%s) FROM (SELECT t.*::%2$s AS whole, NULL::%2$s AS nothing FROM ONLY %2$s t OFFSET 0) listed';
+    its_function oid := (SELECT tgfoid FROM pg_trigger WHERE tgrelid = emptied AND tgname = its_trigger);
+    part regclass;
+    why text;
+BEGIN
+    BEGIN
+        FOR part IN
+            SELECT tgrelid FROM pg_trigger JOIN pg_class c ON c.oid = tgrelid
+            WHERE tgfoid = its_function AND relkind = 'r'
+                AND (tgrelid = emptied OR tgrelid IN (SELECT relid FROM pg_partition_tree(emptied)))
+            GROUP BY 1 HAVING bool_or(tgname <> its_trigger) AND (tgrelid = emptied OR bool_and(tgname <> its_trigger))
+        LOOP
+            BEGIN
+                EXECUTE format(each_row, sending, part);
+            EXCEPTION WHEN OTHERS THEN
+                EXECUTE format(each_row, guarded, part);
+            END;
+        END LOOP;
+        IF current_setting('transaction_isolation') IN ('repeatable read', 'serializable') THEN
+            why := 'it also removes rows that are newer than its transaction''s snapshot';
+        END IF;
+    EXCEPTION WHEN OTHERS THEN
+        why := SQLERRM;
+    END;
+    IF why IS NOT NULL THEN
+        INSERT INTO {schema}.refused (source, reason, id, topic, body)
+        VALUES (source_name, format('a TRUNCATE of %s may have deleted rows unseen: %s', emptied, why), gen_random_uuid(),
+            prefix || '.truncate', '{"old": null, "new": null}');
+    END IF;
+END $$;
+
 -- Makes a refused row a row of its table again. A column that was renamed since is known by its position.
 CREATE OR REPLACE FUNCTION {schema}.restored_row(body json, side text, blank anyelement, needed text[]) RETURNS anyelement
 LANGUAGE plpgsql AS $$

@@ -34,6 +34,9 @@ LANGUAGE sql STABLE {scanning} AS $$
     SELECT s.name, tgrelid, coalesce(fires, false), CASE
         WHEN t.oid IS NULL THEN 'is missing'
         WHEN NOT fires THEN 'is disabled'
+        WHEN tgtype & 8 <> 0 -- it captures deletes
+            AND NOT EXISTS (SELECT FROM pg_trigger other WHERE other.tgrelid = t.tgrelid AND other.tgname = t.tgname || '_truncate')
+            THEN 'is missing for TRUNCATE'
         WHEN heir_of(tgrelid) IS NOT NULL THEN 'misses the rows of ' || heir_of(tgrelid) || ', which inherits from it'
         WHEN gone IS NOT NULL THEN 'is out of date: it reads the column ' || gone || ', which is gone'
         WHEN s.shape <> table_shape(tgrelid, s.kind, s.columns) THEN 'is out of date: the table has changed'
@@ -41,9 +44,9 @@ LANGUAGE sql STABLE {scanning} AS $$
         END
     FROM source s
     LEFT JOIN pg_proc p ON proname = s.function_name AND pronamespace = {schema_text}::regnamespace
-    LEFT JOIN pg_trigger t ON tgfoid = p.oid AND tgparentid = 0,
+    LEFT JOIN pg_trigger t ON tgfoid = p.oid AND tgparentid = 0 AND tgconstraint <> 0,
     -- Each partition has a trigger of its own.
-    LATERAL (SELECT bool_and(tgenabled IN ('O', 'A')) AS fires FROM pg_trigger WHERE tgfoid = p.oid) f,
+    LATERAL (SELECT bool_and(tgenabled IN ('O', 'A')) AS fires FROM pg_trigger WHERE tgfoid = t.tgfoid) f,
     LATERAL (
         SELECT min(name) AS gone FROM unnest(s.columns) name
         WHERE NOT EXISTS (SELECT FROM pg_attribute WHERE attrelid = t.tgrelid AND attname = name)

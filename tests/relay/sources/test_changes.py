@@ -47,6 +47,81 @@ def test_each_change_has_its_topic_key_and_both_states(sources, db):
     assert sources.state()["state"] == "ok" and sources.migrate(SOURCE) == ""
 
 
+def test_a_handler_gets_a_truncate_as_deletes_in_each_keys_order(project, db):
+    project.app('app.handler("users.*", name="copy")(lambda message: note(message))')
+    project.settings(SOURCE + 'columns = ["email"]')
+    project.cli("migrate")
+    db.execute("INSERT INTO users VALUES (1, 'a', NULL, 'hunter2'), (2, 'b', NULL, NULL)")
+    with db.transaction(force_rollback=True):
+        db.execute("TRUNCATE users")
+    db.execute("TRUNCATE users; INSERT INTO users VALUES (1, 'c')")
+    project.drain()
+    a, b, c = ({"email": email} for email in "abc")
+    assert project.payloads(key="1") == [
+        {"old": None, "new": a},
+        {"old": a, "new": None},
+        {"old": None, "new": c},
+    ]
+    assert [note["topic"] for note in project.notes(key="2")] == ["users.insert", "users.delete"]
+    assert project.payloads(key="2")[1] == {"old": b, "new": None} and project.count("refused") == 0
+
+
+def test_a_truncate_sends_each_row_of_a_partitioned_table_once(sources, db):
+    def truncated(table):
+        db.execute("INSERT INTO parts VALUES (1), (2), (3) ON CONFLICT DO NOTHING")
+        db.execute("DELETE FROM relay.outbox")
+        db.execute(f"TRUNCATE {table}")
+        return sorted(sources.stored(columns="key::integer"))
+
+    settings = '[sources.p]\nfrom = "changes:parts"'
+    db.execute("""
+        CREATE TABLE parts (t integer PRIMARY KEY) PARTITION BY LIST (t);
+        CREATE TABLE low PARTITION OF parts FOR VALUES IN (1, 2) PARTITION BY LIST (t);
+        CREATE TABLE one PARTITION OF low FOR VALUES IN (1);
+        CREATE TABLE two PARTITION OF low FOR VALUES IN (2)
+    """)
+    sources.migrate(settings)
+    db.execute("CREATE TABLE three PARTITION OF parts FOR VALUES IN (3)")
+    assert [truncated(table) for table in ("parts", "low", "two")] == [[1, 2, 3], [1, 2], [2]]
+    assert sources.state()["state"] == "ok" and sources.migrate(settings) == ""
+    assert [truncated(table) for table in ("parts", "three")] == [[1, 2, 3], [3]]
+    db.execute("ALTER TABLE low DETACH PARTITION one; CREATE TABLE rest PARTITION OF low DEFAULT")
+    assert truncated("one") == [] and sources.state()["cause"] is None
+
+
+def test_a_truncate_refuses_only_the_rows_that_cannot_be_sent(sources, db):
+    db.execute("INSERT INTO users VALUES (1, 'a'), (2, repeat('x', 17000000)), (3, 'c')")
+    sources.migrate(SOURCE)
+    db.execute("TRUNCATE users")
+    assert (sources.stored(columns="key"), sources.refused("topic, key")) == (
+        ["1", "3"],
+        [("users.delete", "2")],
+    )
+
+
+def test_a_truncate_that_may_have_missed_rows_is_a_problem_and_can_be_sent(sources, db):
+    sources.migrate(SOURCE + 'operations = ["delete"]')
+    with psycopg.connect(sources.url) as application:
+        application.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT 1")
+        db.execute("INSERT INTO users VALUES (1)")
+        application.execute("TRUNCATE users")
+    assert "a TRUNCATE of public.users may have deleted rows unseen" in sources.state()["cause"]
+    sources.command("refused", "retry", "--all", "--yes")
+    assert sources.stored(columns=SENT) == [("users.truncate", None, {"old": None, "new": None})]
+
+
+def test_the_trigger_for_truncate_is_mended_and_goes_with_deletes(sources, db):
+    sources.migrate(SOURCE)
+    [(name,)] = db.execute("SELECT tgname FROM pg_trigger WHERE tgname LIKE 'relay%truncate'")
+    db.execute(f"DROP TRIGGER {name} ON users")
+    assert "is missing for TRUNCATE" in sources.state()["cause"]
+    sources.migrate(SOURCE)
+    assert sources.state()["cause"] is None
+    sources.migrate(SOURCE + 'operations = ["update"]')
+    db.execute("INSERT INTO users VALUES (1); TRUNCATE users")
+    assert (sources.stored(), sources.state()["cause"]) == ([], None)
+
+
 def test_the_documented_choice_of_columns_and_operations_keeps_the_rest_out_even_of_refused(sources, db):
     sources.migrate(code_blocks("sources.md", "toml")[2])
     db.execute("INSERT INTO users VALUES (7, 'a', 'free', 'hunter2')")
