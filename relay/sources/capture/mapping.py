@@ -203,7 +203,10 @@ class Changes(Mapping):
     def __init__(self, capture: Capture, table: Table, schema: str) -> None:
         super().__init__(capture, table, schema)
         if not table.primary_key:
-            raise RelayError(f"sources.{self.name}: {table.sql} needs a primary key, to key its changes by.")
+            raise RelayError(
+                f"sources.{self.name}: {table.sql} needs a primary key that is not DEFERRABLE, "
+                "to key its changes by."
+            )
         self._prefix = str(capture.table_name)
         self.operations = sorted(set(self.options.operations))
         self._chosen = [*dict.fromkeys(table.column(name, "columns").name for name in self.options.columns)]

@@ -7,10 +7,11 @@ CREATE OR REPLACE FUNCTION {schema}.payload_form(its_type oid) RETURNS text LANG
     FROM pg_catalog.pg_type WHERE oid = its_type
 $$;
 
+-- A deferrable one does not count: two rows can share a key for a while, which would mix their histories.
 CREATE OR REPLACE FUNCTION {schema}.primary_key(its_table oid) RETURNS text[] LANGUAGE sql STABLE AS $$
     SELECT ARRAY(
         SELECT attname::text FROM pg_catalog.pg_constraint, unnest(conkey) WITH ORDINALITY part(number, n), pg_catalog.pg_attribute
-        WHERE conrelid = its_table AND contype = 'p' AND attrelid = its_table AND attnum = number ORDER BY n)
+        WHERE conrelid = its_table AND contype = 'p' AND NOT condeferrable AND attrelid = its_table AND attnum = number ORDER BY n)
 $$;
 
 -- A table that inherits from this one. Unlike a partition, it does not get the trigger.

@@ -202,6 +202,14 @@ def test_a_key_of_several_columns_is_the_same_from_any_session_and_from_a_backfi
     assert "out of date" in sources.state()["cause"]
 
 
+def test_a_deferrable_key_is_refused_and_is_a_problem_if_it_comes_later(sources, db):
+    sources.migrate(SOURCE)
+    db.execute("ALTER TABLE users DROP CONSTRAINT users_pkey, ADD PRIMARY KEY (id) DEFERRABLE")
+    assert "out of date" in sources.state()["cause"]
+    with pytest.raises(relay.RelayError, match="not DEFERRABLE"):
+        sources.migrate(SOURCE)
+
+
 def test_only_the_app_that_set_a_source_up_removes_it_by_leaving_it_out(sources, db):
     ours, theirs = (f'[routes.{name}]\nto = "stdout:"\n' for name in ("ours", "theirs"))
     sources.migrate(ours + SOURCE)
