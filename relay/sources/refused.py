@@ -7,10 +7,9 @@ from typing import NamedTuple
 import psycopg
 
 from relay.errors import RelayError
-from relay.sources.capture.backfill import transaction
-from relay.sources.capture.mapping import Capture, Change, array
+from relay.sources.capture.backfill import retry_one, retrying, transaction
+from relay.sources.capture.mapping import Capture
 from relay.sources.capture.triggers import fit
-from relay.store.connection import one_line
 from relay.store.sql_files import statement
 
 
@@ -48,24 +47,12 @@ def retry(
     def retry_row(source: str) -> str:
         if not (found := [capture for capture in captures if capture.name == source]):
             raise RelayError(f"The rows of source {source} need its settings. Put [sources.{source}] back.")
-        mapping = fit(conn, schema, found[0])
-        send = mapping.send(Change("operation", "(old_row)", "(new_row)"))
-        columns = array(mapping.columns)
-        return statement("retry_captured", schema, table=mapping.table.sql, columns=columns, send=send)
+        return retrying(fit(conn, schema, found[0]))
 
     def is_taken(position: int, source: str, is_row: bool) -> bool:
-        try:
-            with conn.transaction():
-                if is_row:
-                    conn.execute(retry_row(source), [position])
-                else:
-                    conn.execute(statement("refused_retry", schema), [position, *mending])
-        except psycopg.errors.LockNotAvailable:
-            raise
-        except psycopg.DatabaseError as error:
-            conn.execute(statement("refused_again", schema), [position, one_line(error)])
-            return False
-        return True
+        if is_row:
+            return retry_one(conn, schema, retry_row(source), position)
+        return retry_one(conn, schema, statement("refused_retry", schema), position, *mending)
 
     taken, after, last = 0, 0, count(conn, schema, chosen)[1]
     while after < last:

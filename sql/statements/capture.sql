@@ -127,6 +127,13 @@ WITH next AS MATERIALIZED (
 )
 SELECT (SELECT count({send}) FROM listed), (SELECT to_json(last.*)::text FROM (TABLE next ORDER BY {keys_falling} LIMIT 1) last);
 
+-- name: refused_for_lost_column
+-- While a column that the trigger reads is gone, it refuses every row. So nothing has overtaken these.
+SELECT position FROM {schema}.refused r JOIN {schema}.source s ON s.name = r.source
+WHERE s.name = $1 AND lacked_column
+    AND NOT s.columns <@ ARRAY(SELECT attname::text FROM pg_attribute WHERE attrelid = $2)
+ORDER BY position FOR UPDATE OF r;
+
 -- name: retry_captured
 WITH gone AS (
     DELETE FROM {schema}.refused WHERE position = $1 RETURNING operation, convert_from(body, 'UTF8')::json AS kept

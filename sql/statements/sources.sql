@@ -51,7 +51,7 @@ SELECT {schema}.send_row(source, id::text, coalesce($2, topic), key, NULL, CASE 
 FROM gone;
 
 -- name: refused_again
-UPDATE {schema}.refused SET reason = $2 WHERE position = $1;
+UPDATE {schema}.refused SET reason = $2, lacked_column = false WHERE position = $1;
 
 -- name: record_brokers
 WITH wanted AS (SELECT * FROM unnest($1::text[], $2::text[]) w(name, kind)), gone AS (

@@ -9,8 +9,9 @@ import psycopg
 from psycopg import errors
 
 from relay.errors import RelayError
-from relay.sources.capture.mapping import TEXT_SETTINGS, Change, Mapping, OutboxRows
+from relay.sources.capture.mapping import TEXT_SETTINGS, Change, Mapping, OutboxRows, array
 from relay.sources.capture.tables import quoted
+from relay.store.connection import one_line
 from relay.store.schema import IDLE_TIMEOUT
 from relay.store.sql_files import statement
 
@@ -32,6 +33,33 @@ def send_table(conn: psycopg.Connection, mapping: OutboxRows) -> int:
     """All of an outbox table's rows, in the caller's transaction."""
     name = "move_rows" if mapping.deletes_rows else "copy_rows"
     return int(_send(conn, mapping, name, order=mapping.order)[0])
+
+
+def retrying(mapping: Mapping) -> str:
+    """The statement that sends the refused row at position $1."""
+    send = mapping.send(Change("operation", "(old_row)", "(new_row)"))
+    columns = array(mapping.columns)
+    return statement("retry_captured", mapping.schema, table=mapping.table.sql, columns=columns, send=send)
+
+
+def retry_one(conn: psycopg.Connection, schema: str, text: str, position: int, *arguments: object) -> bool:
+    """Whether the outbox took it. If not, it stays refused, with the new reason."""
+    try:
+        with conn.transaction():
+            conn.execute(text, [position, *arguments])
+    except errors.LockNotAvailable:
+        raise
+    except psycopg.DatabaseError as error:
+        conn.execute(statement("refused_again", schema), [position, one_line(error)])
+        return False
+    return True
+
+
+def send_refused(conn: psycopg.Connection, mapping: Mapping) -> int:
+    """The rows that a trigger has refused since it lost a column, in the caller's transaction."""
+    schema, text = mapping.schema, retrying(mapping)
+    rows = conn.execute(statement("refused_for_lost_column", schema), [mapping.name, mapping.table.oid])
+    return sum(retry_one(conn, schema, text, position) for (position,) in rows.fetchall())
 
 
 def count(conn: psycopg.Connection, mapping: Mapping, *, restart: bool = False) -> int:

@@ -12,7 +12,7 @@ import psycopg
 from psycopg import errors
 
 from relay.errors import RelayError
-from relay.sources.capture.backfill import send_table, transaction
+from relay.sources.capture.backfill import send_refused, send_table, transaction
 from relay.sources.capture.mapping import IN_TRIGGER, TEXT_SETTINGS, Capture, Mapping, OutboxRows, literal
 from relay.sources.capture.tables import Table, quoted
 from relay.store.sql_files import statement
@@ -116,14 +116,19 @@ def _install(conn: psycopg.Connection, mapping: Mapping, unwanted: set[str], mov
     on_table = [old for old in before.values() if old.table_oid == table.oid]
     # In the same transaction, so that a source that is renamed misses no row and sends none twice.
     lines = [_remove(conn, schema, old) for old in on_table if old.name in unwanted]
+    if old := before.get(name):
+        # This locks writers out, so nothing more is refused, and no new row overtakes those that were.
+        conn.execute(statement("drop_capture", schema, function=quoted(old.function)))
+        moved += send_refused(conn, mapping)
     _create(conn, mapping)
 
     line = f"Source {name} captures {table.sql}."
     if isinstance(mapping, OutboxRows) and _has_only_unsent_rows(mapping, before):
         moved += send_table(conn, mapping)
-        line += f" Moved {moved:,} row{'s' * (moved != 1)} to the outbox." if moved else ""
     elif not any(old.fires and (old.name == name or old.name in unwanted) for old in on_table):
         line += f" To send the rows that it already has, run: relay sources backfill {name}"
+    if moved:
+        line += f" Moved {moved:,} row{'s' * (moved != 1)} to the outbox."
     return [*lines, line]
 
 
@@ -154,10 +159,11 @@ def _capture_truncate(conn: psycopg.Connection, mapping: Mapping, function: str)
 
 
 def _move_old_rows(conn: psycopg.Connection, mapping: Mapping) -> int:
+    moved = send_refused(conn, mapping)
     if isinstance(mapping, OutboxRows) and _has_only_unsent_rows(mapping, installed(conn, mapping.schema)):
         _require_rights(mapping)
-        return send_table(conn, mapping)
-    return 0
+        moved += send_table(conn, mapping)
+    return moved
 
 
 def _has_only_unsent_rows(mapping: OutboxRows, found: dict[str, Installed]) -> bool:

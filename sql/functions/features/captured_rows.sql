@@ -116,6 +116,7 @@ CREATE OR REPLACE FUNCTION {schema}.send_or_refuse(
 ) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     why text;
+    lacked boolean;
     its_topic text;
     its_key text;
 BEGIN
@@ -124,14 +125,16 @@ BEGIN
         RETURN;
     EXCEPTION WHEN OTHERS THEN
         why := SQLERRM;
+        lacked := SQLSTATE = '42703';
     END;
     BEGIN
         EXECUTE naming INTO its_topic, its_key USING its_operation, old_row, new_row;
     EXCEPTION WHEN OTHERS THEN
         NULL; -- their columns are the ones that are gone
     END;
-    INSERT INTO {schema}.refused (source, reason, id, topic, key, operation, body)
-    SELECT source_name, why, gen_random_uuid(), its_topic, its_key, its_operation, convert_to(to_json(whole)::text, 'UTF8')
+    INSERT INTO {schema}.refused (source, reason, id, topic, key, operation, lacked_column, body)
+    SELECT source_name, why, gen_random_uuid(), its_topic, its_key, its_operation, lacked,
+        convert_to(to_json(whole)::text, 'UTF8')
     FROM {schema}.columns_left_out(source_name, pg_typeof(new_row), shown) left_out, LATERAL (
         SELECT {schema}.row_without(old_row, left_out) AS old, {schema}.row_without(new_row, left_out) AS new, left_out) whole;
 END $$;

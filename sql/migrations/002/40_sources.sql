@@ -27,4 +27,5 @@ CREATE TABLE {schema}.source (
 ) WITH (fillfactor = 20);
 
 -- INSERT, UPDATE or DELETE for a captured row. Its body is then {"old": ..., "new": ..., "left_out": [...]}.
-ALTER TABLE {schema}.refused ADD operation text;
+ALTER TABLE {schema}.refused ADD operation text,
+    ADD lacked_column boolean NOT NULL DEFAULT false; -- the trigger read one that was gone

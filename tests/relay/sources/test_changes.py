@@ -66,6 +66,18 @@ def test_a_handler_gets_a_truncate_as_deletes_in_each_keys_order(project, db):
     assert project.payloads(key="2")[1] == {"old": b, "new": None} and project.count("refused") == 0
 
 
+def test_an_after_trigger_that_changes_a_row_again_keeps_its_order(sources, db):
+    db.execute("""
+        INSERT INTO users VALUES (1, 'a'), (2, 'a');
+        CREATE FUNCTION again() RETURNS trigger LANGUAGE plpgsql
+        AS $$ BEGIN UPDATE users SET email = 'c' WHERE id = 3 - NEW.id; RETURN NEW; END $$;
+        CREATE TRIGGER again AFTER UPDATE ON users FOR EACH ROW WHEN (NEW.email = 'b') EXECUTE FUNCTION again()
+    """)
+    sources.migrate(SOURCE)
+    db.execute("UPDATE users SET email = 'b'")
+    assert "".join(change["new"]["email"] for change in sources.stored()) == "bbcc"
+
+
 def test_a_truncate_sends_each_row_of_a_partitioned_table_once(sources, db):
     def truncated(table):
         db.execute("INSERT INTO parts VALUES (1), (2), (3) ON CONFLICT DO NOTHING")
@@ -134,14 +146,24 @@ def test_the_documented_choice_of_columns_and_operations_keeps_the_rest_out_even
     assert (topic, key) == ("users.update", "7") and b'"paid"' in body and b"hunter" not in body
 
 
-def test_a_change_that_a_renamed_column_refused_is_retried(sources, db):
+def test_changes_that_a_renamed_column_refused_go_ahead_of_later_ones(sources, db, monkeypatch):
+    def after_the_first_move(*arguments):
+        db.execute("UPDATE users SET address = 'c' WHERE id = 7")
+        return install(*arguments)
+
     db.execute("INSERT INTO users VALUES (7, 'a')")
     sources.migrate(SOURCE + 'columns = ["email"]')
+    db.execute("INSERT INTO users VALUES (8, repeat('x', 17000000))")
     db.execute("ALTER TABLE users RENAME email TO address")
-    db.execute("UPDATE users SET address = 'b'")
-    sources.migrate(SOURCE + 'columns = ["address"]')
-    sources.command("refused", "retry", "--all", "--yes")
-    assert sources.stored() == [{"old": {"address": "a"}, "new": {"address": "b"}}]
+    db.execute("UPDATE users SET address = 'b' WHERE id = 7")
+    install = triggers._install
+    monkeypatch.setattr(triggers, "_install", after_the_first_move)
+    assert "Moved 2 rows" in sources.migrate(SOURCE + 'columns = ["address"]')
+    db.execute("UPDATE users SET address = 'd' WHERE id = 7")
+    assert sources.stored() == [
+        {"old": {"address": old}, "new": {"address": new}} for old, new in ("ab", "bc", "cd")
+    ]
+    assert sources.refused("operation, lacked_column") == [("INSERT", False)]
 
 
 @pytest.mark.parametrize(

@@ -289,9 +289,9 @@ def test_a_renamed_column_is_a_problem_and_its_rows_are_retried_whole(sources, d
     db.execute("""INSERT INTO outbox (aggregateid, body) VALUES ('k', '{"a": 1.10}'), ('k', '"two"')""")
     if renamed_back:
         db.execute("ALTER TABLE outbox RENAME body TO payload")
+        assert sources.command("refused", "retry", "--all", "--yes")["retried"] == 2
     else:
-        sources.migrate(SOURCE + 'payload_column = "body"')
-    assert sources.command("refused", "retry", "--all", "--yes")["retried"] == 2
+        assert "Moved 2 rows" in sources.migrate(SOURCE + 'payload_column = "body"')
     assert sources.stored(columns="payload::text") == ["0", '{"a": 1.10}', '"two"']
     assert sources.state()["cause"] is None
 
