@@ -32,7 +32,12 @@ class Messages:
     def cancel(self, id: UUID | str) -> bool:
         """Whether it was still delayed, waiting or running."""
         with self._open() as session:
-            return bool(session.value("story_cancel", message_id(id)))
+            return bool(session.value("story_cancel", _whole_id(session, id)))
+
+    def whole_id(self, id: UUID | str) -> UUID:
+        """Of the one message that a short id stands for."""
+        with self._open() as session:
+            return _whole_id(session, id)
 
     def search(
         self,

@@ -1,24 +1,25 @@
 from pathlib import Path
-from uuid import UUID
 
 import click
 import orjson
 
+from relay.admin import Admin
 from relay.cli.common import config_option, database
 from relay.jobs.results import outcomes
 from relay.producer import cancel
 
 
 @click.command("cancel")
-@click.argument("id", type=click.UUID)
+@click.argument("given", metavar="ID")
 @click.option("--json", "as_json", is_flag=True, help="Report as JSON.")
 @config_option
-def command(id: UUID, as_json: bool, config: Path | None) -> None:
+def command(given: str, as_json: bool, config: Path | None) -> None:
     """Cancel a message that is delayed, waiting or running. Exits with 1 if it had already ended.
 
     Example: relay cancel 6f1c0f0e-8a54-4c0b-9d53-0c2f6f3f7a11
     """
     with database(config) as (conn, options):
+        id = Admin(options.url, options.schema).messages.whole_id(given)
         cancelled = cancel(conn, id=id, schema=options.schema)
         states = {outcome.state for outcome in outcomes(conn, id, schema=options.schema)}
     if as_json:

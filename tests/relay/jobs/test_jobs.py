@@ -2,7 +2,7 @@
 
 import json
 import secrets
-from uuid import uuid4
+from uuid import UUID, uuid4
 
 import asyncpg
 import psycopg
@@ -359,9 +359,12 @@ def test_the_command_cancels_and_says_when_it_is_too_late(db, database_url):
         return CliRunner().invoke(main, ["cancel", *arguments], env={"RELAY_DATABASE_URL": database_url})
 
     id = str(relay.enqueue(db, "t", 1))
-    assert json.loads(cancel(id, "--json").output) == {"id": id, "cancelled": True, "running": False}
+    assert json.loads(cancel(f"{id[:8]}…{id[-4:]}", "--json").output) == {"id": id, "cancelled": True, "running": False}
     late, unknown = cancel(id), cancel(str(uuid4()))
-    assert (late.exit_code, unknown.exit_code, cancel("7").exit_code) == (1, 1, 2)
+    assert (late.exit_code, unknown.exit_code, cancel("7").exit_code) == (1, 1, 1)
+    twins = [relay.enqueue(db, "t", 1, id=UUID(int=number)) for number in (1, 2)]
+    assert "Several ids" in cancel("00000000").output
+    assert [relay.result(db, twin).state for twin in twins] == ["waiting", "waiting"]
     assert "already ended: cancelled" in late.output and "No message" in unknown.output
 
 
