@@ -10,7 +10,9 @@ SELECT * FROM {schema}.count_unowned($1);
 SELECT * FROM {schema}.describe_routes($1);
 
 -- name: list_problems
-SELECT kind FROM {schema}.current_problem;
+SELECT kind FROM {schema}.current_problem
+UNION ALL -- as in `status_schedules`
+SELECT 'schedule_overdue' FROM {schema}.schedule WHERE NOT paused AND next_at < now() - interval '10 s';
 
 -- name: count_sources
 SELECT name, cause IS NOT NULL, waiting, lag_seconds, refused FROM {schema}.source_states();

@@ -67,6 +67,11 @@ def test_metrics_and_activity_tell_what_a_host_has_done_and_is_doing(project):
     project.db.execute(
         "INSERT INTO relay.refused (source, reason, id, body) VALUES ('shop', '', gen_random_uuid(), '')"
     )
+    project.db.execute(
+        "INSERT INTO relay.schedule (name, timing, topic, fingerprint, next_at, seen_at, paused)"
+        " SELECT paused, 'every 60 s', 't', '', now() - interval '30 s', now(), paused"
+        " FROM unnest('{t,f}'::boolean[]) paused"
+    )
 
     values = scraper.wait_for(
         {
@@ -86,6 +91,7 @@ def test_metrics_and_activity_tell_what_a_host_has_done_and_is_doing(project):
             "attempt_seconds_count/orders": 22,
             "delivery_seconds_count/orders": 20,
             "problems/source": 1,
+            "problems/schedule_overdue": 1,
             "source_refused/shop": 1,
             "source_failing/shop": 1,
         }
