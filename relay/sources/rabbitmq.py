@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from hashlib import sha256
 from typing import Any
 
 from relay.destinations.network import TlsOptions
@@ -42,16 +43,17 @@ class RabbitMQ(Source):
 
     async def open(self, database: Database) -> None:
         self._database, self._consumer = database, Consumer(self._queue, self.options.prefetch)
+        self._offset: int | None = None
         await self._consumer.start(parameters(*self.settings_now()))
 
     async def fetch(self, most: int) -> list[Incoming]:
         consumer = self._consumer
         if not consumer.tag:
+            if consumer.is_stream and not await self._find_place():
+                return []
             if await self._last_reader_lingers():
                 await asyncio.sleep(FETCH_SECONDS)
                 return []
-            stored = await self._database.all("stream_offset", self.name, self._queue)
-            self._offset: int | None = stored[0][0] if stored else None
             await consumer.consume(after=self._offset)
         messages = [self._incoming(*delivery) for delivery in await consumer.take(most)]
         if consumer.is_stream and messages and self._offset is not None:
@@ -60,6 +62,17 @@ class RabbitMQ(Source):
                 self.losses.append(f"RabbitMQ deleted up to {missed:,} of the stream {self._queue} unread.")
             self._offset = None
         return messages
+
+    async def _find_place(self) -> bool:
+        """False while the stream is empty. One that was made anew is known by its first message."""
+        if not (delivery := await self._consumer.oldest()):
+            return False
+        oldest = self._incoming(*delivery)
+        digest = sha256(ascii((oldest.upstream_id, oldest.sent_at)).encode() + oldest.body).hexdigest()
+        self._head = digest if oldest.receipt[1] == 0 else None
+        stored = await self._database.all("stream_offset", self.name, self._queue, self._head)
+        self._offset = stored[0][0] if stored else None
+        return True
 
     async def _last_reader_lingers(self) -> bool:
         """Its messages return when RabbitMQ misses its heartbeats, and later ones must not overtake them."""
@@ -80,7 +93,7 @@ class RabbitMQ(Source):
     async def acknowledge(self, messages: Sequence[Incoming]) -> None:
         tag, offset = messages[-1].receipt
         if offset is not None:  # a stream does not remember its readers
-            await self._database.all("save_stream_offset", self.name, self._queue, offset)
+            await self._database.all("save_stream_offset", self.name, self._queue, self._head, offset)
         self._consumer.acknowledge(tag)
 
     async def waiting(self) -> int | None:

@@ -6,8 +6,6 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from pika.exceptions import ChannelClosedByClient
-
 from relay.destinations.link import Lost
 from relay.destinations.rabbitmq import Session, explain
 from relay.sources.source import BYTES_IN_HAND, CONNECT_SECONDS, FETCH_SECONDS
@@ -21,6 +19,7 @@ class Consumer:
         self.session = Session(lambda reason: self._lose(explain(reason)))
         self.tag = ""
         self.is_stream = False
+        self._oldest: Delivery | None = None
         self._queue, self._prefetch = queue, prefetch
         self._arrived: deque[Delivery] = deque()
         self._bytes = 0
@@ -41,7 +40,7 @@ class Consumer:
             _keep_unreadable(channel)
             self._gate = _Gate(self.session.connection)
             await self.others()
-            self.is_stream = await self._find_whether_stream()
+            await self._find_whether_stream()
             await self._ask(channel.basic_qos, prefetch_count=self._prefetch)
 
         # By default pika drops the connection at 64 MB, and such a message would then block its queue.
@@ -62,13 +61,17 @@ class Consumer:
         )
         self.tag = reply.consumer_tag
 
+    async def oldest(self) -> Delivery | None:
+        """A stream's, or None if it has had no message yet."""
+        if not self._oldest:
+            await self._await_news()
+        return self._oldest
+
     async def take(self, most: int) -> list[Delivery]:
         if self._is_cancelled and not self._arrived:
             raise Lost("the consumer was cancelled for a rest")
-        if not self._arrived and not self._lost:
-            self._news.clear()
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._news.wait(), FETCH_SECONDS)
+        if not self._arrived:
+            await self._await_news()
         self._require_open()
         taken = [self._arrived.popleft() for _ in range(min(most, len(self._arrived)))]
         self._bytes -= sum(len(body) for _, _, body in taken)
@@ -105,19 +108,34 @@ class Consumer:
             self._gate.open()
         await self.session.close()
 
-    async def _find_whether_stream(self) -> bool:
+    async def _await_news(self) -> None:
+        if not self._lost:
+            self._news.clear()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._news.wait(), FETCH_SECONDS)
+        self._require_open()
+
+    async def _find_whether_stream(self) -> None:
         """AMQP cannot ask. But only a stream takes an offset, and others close the channel over it."""
         probe = await self.session.call(lambda done: self.session.connection.channel(on_open_callback=done))
         await self._ask(probe.basic_qos, prefetch_count=1)
+        probe.add_on_cancel_callback(lambda _: self._lose(f"the queue {self._queue} is gone"))
+        _keep_unreadable(probe)
 
-        def try_offset(done: Callable[[bool], None]) -> None:
-            probe.add_on_close_callback(lambda _, why: done(isinstance(why, ChannelClosedByClient)))
-            start = {OFFSET: "next"}
-            probe.basic_consume(
-                self._queue, lambda *_: None, arguments=start, callback=lambda _: probe.close()
-            )
+        def note(_: object, method: Any, properties: Any, body: bytes) -> None:
+            self._oldest = method, properties, body
+            self._news.set()
+            probe.close()
 
-        return bool(await self.session.call(try_offset))
+        def try_offset(done: Callable[[None], None]) -> None:
+            def taken(_: object) -> None:
+                self.is_stream = True
+                done(None)
+
+            probe.add_on_close_callback(lambda *_: self.is_stream or done(None))
+            probe.basic_consume(self._queue, note, arguments={OFFSET: "first"}, callback=taken)
+
+        await self.session.call(try_offset)
 
     async def _ask(self, method: Any, *arguments: object, **named: object) -> Any:
         async with asyncio.timeout(CONNECT_SECONDS):

@@ -61,10 +61,11 @@ INSERT INTO {schema}.source AS s (name, kind) SELECT * FROM wanted
 ON CONFLICT (name) DO UPDATE SET kind = excluded.kind WHERE s.kind <> excluded.kind;
 
 -- name: stream_offset
-SELECT stream_offset FROM {schema}.source WHERE name = $1 AND stream = $2;
+-- $3 is NULL once retention has taken the first message.
+SELECT stream_offset FROM {schema}.source WHERE name = $1 AND stream = $2 AND ($3::text IS NULL OR stream_head = $3);
 
 -- name: save_stream_offset
-UPDATE {schema}.source SET stream = $2, stream_offset = $3 WHERE name = $1;
+UPDATE {schema}.source SET stream = $2, stream_head = coalesce($3, stream_head), stream_offset = $4 WHERE name = $1;
 
 -- name: report_source_loss
 SELECT {schema}.report_problem($1, $2, $3, $4) IS NULL;

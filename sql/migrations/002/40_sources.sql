@@ -23,7 +23,8 @@ CREATE TABLE {schema}.source (
     seen_at       timestamptz,
     -- For a RabbitMQ stream, which does not remember its readers: the last message that was stored.
     stream        text,
-    stream_offset bigint
+    stream_offset bigint,
+    stream_head   text -- a digest of its first message, which tells it from a new stream of that name
 ) WITH (fillfactor = 20);
 
 -- INSERT, UPDATE or DELETE for a captured row. Its body is then {"old": ..., "new": ..., "left_out": [...]}.

@@ -359,7 +359,11 @@ def test_the_command_cancels_and_says_when_it_is_too_late(db, database_url):
         return CliRunner().invoke(main, ["cancel", *arguments], env={"RELAY_DATABASE_URL": database_url})
 
     id = str(relay.enqueue(db, "t", 1))
-    assert json.loads(cancel(f"{id[:8]}…{id[-4:]}", "--json").output) == {"id": id, "cancelled": True, "running": False}
+    assert json.loads(cancel(f"{id[:8]}…{id[-4:]}", "--json").output) == {
+        "id": id,
+        "cancelled": True,
+        "running": False,
+    }
     late, unknown = cancel(id), cancel(str(uuid4()))
     assert (late.exit_code, unknown.exit_code, cancel("7").exit_code) == (1, 1, 1)
     twins = [relay.enqueue(db, "t", 1, id=UUID(int=number)) for number in (1, 2)]

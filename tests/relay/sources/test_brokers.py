@@ -303,6 +303,28 @@ def test_a_stream_is_read_on_from_where_it_was_left_and_says_what_retention_took
     sources.wait_until(lambda: 29 in sources.stored())
 
 
+@pytest.mark.parametrize("running", [True, False])
+def test_a_stream_that_is_made_anew_is_read_from_its_start(sources, queue, running):
+    def make():
+        with queue.channel() as channel:
+            channel.queue_delete(queue.name)
+            channel.queue_declare(queue.name, durable=True, arguments={"x-queue-type": "stream"})
+
+    queue.name += "-stream"
+    make()
+    sources.start(queue.source())
+    queue.send(b"0", b"1", b"2", message_id=None)
+    saved = "SELECT FROM relay.source WHERE stream_offset >= 2"
+    sources.wait_until(lambda: sources.db.execute(saved).fetchall())
+    if not running:
+        sources.stop()
+    make()
+    queue.send(b"3", b"4", message_id=None)
+    if not running:
+        sources.start(queue.source())
+    assert sources.stored(5) == [0, 1, 2, 3, 4]
+
+
 def test_a_kafka_source_says_when_retention_has_overtaken_it(sources, kafka, db):
     topic = Kafka(kafka)
     topic.send(b"0")

@@ -71,7 +71,8 @@ def test_an_after_trigger_that_changes_a_row_again_keeps_its_order(sources, db):
         INSERT INTO users VALUES (1, 'a'), (2, 'a');
         CREATE FUNCTION again() RETURNS trigger LANGUAGE plpgsql
         AS $$ BEGIN UPDATE users SET email = 'c' WHERE id = 3 - NEW.id; RETURN NEW; END $$;
-        CREATE TRIGGER again AFTER UPDATE ON users FOR EACH ROW WHEN (NEW.email = 'b') EXECUTE FUNCTION again()
+        CREATE TRIGGER again AFTER UPDATE ON users FOR EACH ROW WHEN (NEW.email = 'b')
+        EXECUTE FUNCTION again()
     """)
     sources.migrate(SOURCE)
     db.execute("UPDATE users SET email = 'b'")
