@@ -132,7 +132,7 @@ class Consumer:
                 self.is_stream = True
                 done(None)
 
-            probe.add_on_close_callback(lambda *_: self.is_stream or done(None))
+            probe.add_on_close_callback(lambda *_: None if self.is_stream else done(None))
             probe.basic_consume(self._queue, note, arguments={OFFSET: "first"}, callback=taken)
 
         await self.session.call(try_offset)
