@@ -146,9 +146,9 @@ def test_a_watch_waits_for_a_message_that_has_no_route_yet(desk):
     assert watched(desk) == [(0, None)]
     desk.route("later")
     desk.intake()
-    assert watched(desk) == [(2, None)]
+    assert watched(desk) == [(0, "delivered"), (2, None)]
     desk.deliver("later")
-    assert watched(desk) == [(2, "delivered")]
+    assert watched(desk) == [(0, "delivered"), (2, "delivered")]
 
 
 def test_a_dedupe_key_holds_within_one_topic_and_tenant(desk):

@@ -135,10 +135,10 @@ END $$;
 CREATE OR REPLACE FUNCTION {schema}.begin_watches(places tid[], base bigint) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     INSERT INTO watched (watch, part, id, seq, route)
-    SELECT watch, position, id, base + n, coalesce(abs(signed), no_route())
+    SELECT watch, coalesce(part, position), id, base + n, coalesce(abs(signed), no_route())
     FROM unnest(places) WITH ORDINALITY picked(place, n) JOIN outbox ON outbox.ctid = place
         LEFT JOIN LATERAL (SELECT unnest(routes) AS signed FROM message WHERE seq = base + n OFFSET 0) owing ON true
-    WHERE (watch IS NULL) IS FALSE;
+    WHERE (watch IS NULL) IS FALSE ON CONFLICT DO NOTHING;
 END $$;
 
 -- Logs rows that this transaction has locked or put in the outbox, ahead of those that wait there.
@@ -160,7 +160,7 @@ END $$;
 -- the copies' places in the outbox.
 --
 -- With `at_once` a route is catching up. The caller logs the copies, they expire as their originals
--- do, and they take over the watch of one that had no route. A cancelled message is left out. Otherwise it is
+-- do, and they are watched as those are. A cancelled message is left out. Otherwise it is
 -- a replay, by way of the outbox.
 CREATE OR REPLACE FUNCTION {schema}.copy_messages(seqs bigint[], route_ids integer[], at_once boolean) RETURNS tid[]
 LANGUAGE plpgsql {pinned} AS $$
@@ -172,14 +172,15 @@ BEGIN
     PERFORM cancel_unrouted(seq) FROM (
         SELECT DISTINCT seq FROM cancellation WHERE at_once AND route = no_route() AND seq = ANY(seqs)) cancelled;
     WITH adopted AS (
-        DELETE FROM watched WHERE at_once AND seq = ANY(seqs) AND route = no_route() AND ending IS NULL
-        RETURNING seq, watch
+        -- The row stays, for a route that is further behind to find.
+        UPDATE watched SET ending = 'delivered' WHERE at_once AND seq = ANY(seqs) AND route = no_route() AND ending IS NULL
     ), copied AS (
-        INSERT INTO outbox (only_route, lane, expires_at, watch, payload_id, payload_size, {content})
+        INSERT INTO outbox (only_route, lane, expires_at, watch, part, payload_id, payload_size, {content})
         SELECT route_id, lane, CASE WHEN at_once THEN expires_at END,
-            ((SELECT jsonb_object_agg(seq, watch) FROM adopted) ->> pair.seq::text)::uuid, payload_id, payload_size, {content}
+            watch, part, payload_id, payload_size, {content}
         FROM unnest(seqs, route_ids) WITH ORDINALITY pair(seq, route_id, n),
             LATERAL (SELECT * FROM message WHERE seq = pair.seq OFFSET 0) m
+            LEFT JOIN LATERAL (SELECT watch, part FROM watched WHERE at_once AND seq = pair.seq LIMIT 1) w ON true
         WHERE NOT (at_once AND (pair.seq IN (SELECT seq FROM cancellation)
             OR EXISTS (SELECT FROM dropped d WHERE d.id = m.id AND d.seq = pair.seq AND how = 'cancelled')))
         ORDER BY n RETURNING ctid, payload_id

@@ -1,11 +1,16 @@
 -- A group's parts share a `watch`, for which the core records how each ends.
 
--- One statement, since intake moves a part from the first table to the second.
+-- One statement, since intake moves a part from each of these states to the first.
 CREATE OR REPLACE FUNCTION {schema}.has_open_parts(its_watch uuid) RETURNS boolean
 LANGUAGE plpgsql STABLE {pinned} AS $$
 BEGIN
     RETURN EXISTS (SELECT FROM watched WHERE watch = its_watch AND ending IS NULL)
-        OR EXISTS (SELECT FROM outbox WHERE watch = its_watch);
+        OR EXISTS (SELECT FROM outbox WHERE watch = its_watch)
+        OR EXISTS ( -- a route that is catching up has yet to read it
+            SELECT FROM route, LATERAL (
+                SELECT FROM watched w, LATERAL (SELECT topic FROM message WHERE seq = w.seq AND NOT is_copy OFFSET 0) m
+                WHERE watch = its_watch AND w.seq > caught_up_to AND takes(topic, likes, regexes) LIMIT 1) unread
+            WHERE caught_up_to IS NOT NULL);
 END $$;
 
 -- Whether a dead letter holds this message's key on the route.

@@ -74,3 +74,4 @@ CREATE TABLE {schema}.watched (
 );
 CREATE INDEX watched_owed ON {schema}.watched (seq, route) WHERE ending IS NULL;
 CREATE INDEX watched_open ON {schema}.watched (watch) WHERE ending IS NULL;
+CREATE INDEX watched_seq ON {schema}.watched (seq);

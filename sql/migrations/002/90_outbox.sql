@@ -4,6 +4,7 @@ ALTER TABLE {schema}.outbox
     ADD debounce     text,
     ADD lane         bigint, -- set by the relay, where a key is ordered only within a scope
     ADD watch        uuid, -- asks for the message's endings to be kept in `watched`
+    ADD part         bigint, -- of a watched copy: its original's
     ADD payload_id   uuid, -- set by the relay, in place of a large payload
     ADD payload_size integer,
     DROP CONSTRAINT topic_is_1_to_255_bytes,

@@ -1,4 +1,5 @@
 import asyncio
+import json
 from uuid import uuid4
 
 import psycopg
@@ -8,6 +9,7 @@ import relay
 from relay.admin import Admin
 from relay.jobs.duties import groups_at_rest
 from relay.store.database import Database
+from tests.support.stage import Stage
 
 THEN = relay.Outgoing("then", {"scan": 3})
 
@@ -110,6 +112,64 @@ def test_a_part_that_had_no_route_counts_once_a_route_has_delivered_it(app, outb
     after.run_due()
     assert counts(after.assert_enqueued("then")) == (1, 0)
     assert relay.result(db, id).value == "done"
+
+
+@pytest.mark.parametrize("first", ["live", "new", "none"])
+def test_then_waits_for_a_route_that_is_catching_up_and_counts_each_part_once(db, database_url, first):
+    def thens():
+        db.execute("SELECT relay.advance_groups(NULL, 100)")
+        return db.execute("SELECT headers FROM relay.outbox WHERE topic = 'then'").fetchall()
+
+    def register(name, topics, **more):
+        route = {"name": name, "topics": topics, "ordered": True, "dead_holds_key": True}
+        db.execute("SELECT relay.register(%s)", [json.dumps([route | more])])
+
+    def step():
+        db.execute("SELECT relay.intake(10, 60)")
+
+    stage = Stage(db, database_url)
+    stage.route("live", ["old", "other", *["part"] * (first == "live")])
+    stage.fill(200, topic="old")
+    register("search", ["old", "part"], ago=3600)
+    relay.enqueue_many(db, [("part", 1), ("part", 2)], then=THEN)
+    relay.enqueue_many(db, [("other", 3)], then=relay.Outgoing("other.then", 4))
+    step()
+    if first == "new":
+        register("new", ["part"])
+        step()
+    for route in {"live", first} - {"none"}:
+        while claims := stage.claim(route):
+            for claim in claims:
+                stage.settle(claim)
+    assert thens() == []
+    assert stage.one("SELECT count(*) FROM relay.outbox WHERE topic = 'other.then'") == 1
+    stage.intake()
+    assert thens() == []
+    assert len(stage.deliver("search")) == 202
+    assert thens() == [({"group-succeeded": "2", "group-failed": "0"},)]
+    assert stage.one("SELECT count(*) FROM relay.watched") == 0
+
+
+def test_a_host_delivers_then_only_after_a_new_route_has_read_its_way_to_the_parts(project, db):
+    project.app(
+        'app.handler("old", "part", "then", name="live")(lambda message: note(message, route="live"))'
+    )
+    project.cli("migrate")
+    project.send(*range(3000), topic="old")
+    Stage(db, project.environment["DATABASE_URL"]).intake()
+    project.app("""
+        app.handler("old", "part", "then", name="live")(lambda message: note(message, route="live"))
+
+        @app.handler("old", "part", start_from="1h")
+        async def search(message):
+            if message.topic == "part":
+                raise relay.Reject
+    """)
+    project.cli("migrate")
+    relay.enqueue_many(db, [("part", 1)], then=THEN)
+    project.drain(check=False)
+    assert len(project.notes(topic="then")) == 1
+    assert project.count("message WHERE headers ->> 'group-failed' = '1'") == 1
 
 
 async def test_hosts_that_race_over_100_000_parts_and_many_groups_enqueue_each_then_once(db, database_url):
