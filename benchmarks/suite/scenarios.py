@@ -151,6 +151,7 @@ MAIN = [
 _KEEP_ALL = 'retention_size = "100GB"'
 _RETRY_AT_ONCE = "routes.bench.backoff = 0.01"  # or the rate would measure the last retry's wait
 _MILLION = {"ballast_messages": 1_000_000}
+THREE_ROUTES = like(ORDERED, "routes-3", "3 routes, 1,000 keys", routes=3, messages=50_000, plain=())
 CLIFFS = [
     like(DRAIN, "backlog", "Ten times the backlog", messages=1_000_000),
     like(ORDERED, "backlog-keyed", "Ten times the backlog, 1,000 keys", messages=1_000_000),
@@ -161,6 +162,8 @@ CLIFFS = [
     *cliff(DRAIN, "down", "A long queue for a route that is down", ballast="down", **_MILLION),
     *cliff(DRAIN, "future", "A long queue due next week", ballast="future", **_MILLION),
     *cliff(DRAIN, "routes", "50 routes, 3 for each message", routes=50),
+    THREE_ROUTES,
+    like(THREE_ROUTES, "routes-1000", "1,000 routes, 3 for each message, 1,000 keys", routes=1000),
     *cliff(DRAIN, "hosts", "8 workers on 2 hosts", workers=8, hosts=2),
     # A prime, so that the failures spread over the keys.
     *cliff(DRAIN, "failing", "1% of attempts fail", fail_every=101, settings=_RETRY_AT_ONCE),

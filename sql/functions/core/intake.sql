@@ -98,13 +98,18 @@ BEGIN
         FROM unnest(places) WITH ORDINALITY picked(place, n) JOIN outbox ON outbox.ctid = place
         WHERE dedupe_key IS NOT NULL
     ), firsts AS (
-        SELECT DISTINCT ON (scoped) * FROM keyed WHERE was_seen IS NOT TRUE ORDER BY scoped, n
-    ), fresh AS (
-        INSERT INTO dedupe (key, taken_at, id) SELECT scoped, now(), id FROM firsts
-        ON CONFLICT (key) DO UPDATE SET taken_at = now(), id = excluded.id WHERE dedupe.taken_at < since
-        RETURNING key
+        SELECT *, (SELECT taken_at FROM dedupe WHERE key = scoped) AS seen_at
+        FROM (SELECT DISTINCT ON (scoped) n, id, scoped FROM keyed WHERE was_seen IS NOT TRUE ORDER BY scoped, n) each
+    ), added AS (
+        -- Only intake adds keys, so these are spared the cost of ON CONFLICT.
+        INSERT INTO dedupe (key, taken_at, id) SELECT scoped, now(), id FROM firsts WHERE seen_at IS NULL
+    ), renewed AS (
+        INSERT INTO dedupe (key, taken_at, id) SELECT scoped, now(), id FROM firsts WHERE seen_at < since
+        ON CONFLICT (key) DO UPDATE SET taken_at = now(), id = excluded.id
+    ), fresh AS NOT MATERIALIZED (
+        SELECT n FROM firsts WHERE (seen_at >= since) IS NOT TRUE
     )
-    SELECT ARRAY(SELECT place FROM keyed WHERE n NOT IN (SELECT n FROM firsts) OR scoped NOT IN (SELECT key FROM fresh))
+    SELECT ARRAY(SELECT place FROM keyed WHERE n NOT IN (SELECT n FROM fresh))
     INTO repeats WHERE (SELECT count(*) FROM fresh) < (SELECT count(*) FROM keyed);
     IF repeats IS NOT NULL THEN
         PERFORM drop_rows(repeats, 'duplicate');

@@ -55,6 +55,6 @@ BEGIN
         beat_at = clock_timestamp(), expires_at = clock_timestamp() + make_interval(secs => timeout)
     WHERE h.worker = ANY(workers);
     RETURN QUERY SELECT h.worker, h.beat_at, date_part('epoch', h.expires_at - h.beat_at),
-        ARRAY(SELECT id FROM route WHERE h.worker = ANY(workers) AND h.routes ? name)
+        ARRAY(SELECT id FROM route WHERE h.worker = ANY(workers) AND name IN (SELECT jsonb_object_keys(h.routes)))
     FROM heartbeat h;
 END $$;
