@@ -50,11 +50,15 @@ def _tracked(setup: Setup, route: Route) -> Route:
             f"The handler {route.name} has batch, so its messages have no results of their own. "
             "Remove batch, or track and relay.Job."
         )
+    from relay.jobs.committing import with_value_committed
     from relay.jobs.starting import with_job
     from relay.jobs.tracking import tracked
 
     layers = dict(handler.wrappers)
     handler = handler.wrapped(Layer.OUTCOME, partial(tracked, route.name, has_job))
+    if Layer.TRANSACTION in layers:
+        committing = partial(with_value_committed, route.name, setup.options.schema)
+        handler = handler.wrapped(Layer.BEFORE_COMMIT, committing)
     if has_job:
         handler = handler.wrapped(Layer.JOB, partial(with_job, route.name, Layer.TRANSACTION in layers))
         if Layer.ISOLATION in layers:  # each attempt saves from its own process

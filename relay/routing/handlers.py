@@ -30,6 +30,7 @@ class Layer(IntEnum):
     JOB = auto()
     MIDDLEWARE = auto()
     TRANSACTION = auto()
+    BEFORE_COMMIT = auto()
 
 
 @dataclass(frozen=True)

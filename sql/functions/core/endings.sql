@@ -157,7 +157,8 @@ END $$;
 -- Deletes what was recorded about messages that have just been erased. `seqs` are those that were in the log.
 CREATE OR REPLACE FUNCTION {schema}.forget(ids uuid[], seqs bigint[]) RETURNS void LANGUAGE plpgsql {pinned} AS $$
 BEGIN
-    DELETE FROM attempt WHERE id = ANY(ids);
+    WITH gone AS (DELETE FROM attempt WHERE id = ANY(ids) RETURNING route)
+    UPDATE route SET last_error = 'erased with its message' WHERE id IN (SELECT route FROM gone) AND last_error IS NOT NULL;
     DELETE FROM dropped WHERE id = ANY(ids);
     UPDATE watched SET ending = 'erased' WHERE seq = ANY(seqs) AND ending IS NULL;
 END $$;

@@ -47,8 +47,6 @@ LANGUAGE plpgsql {pinned} AS $$
 DECLARE
     route_id integer := (SELECT id FROM route WHERE name = route_name);
 BEGIN
-    -- The settle that follows waits for the disk, and so for this too.
-    PERFORM set_config('synchronous_commit', 'off', true);
     INSERT INTO job (message_id, route, seq, key, succeeded, progress, value, error)
     SELECT m.id, route_id, given.seq, m.key, true, 1,
         CASE WHEN NOT result ^@ '!' THEN result::json END, CASE WHEN result ^@ '!' THEN substr(result, 2) END

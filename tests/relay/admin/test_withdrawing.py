@@ -271,7 +271,9 @@ def test_erase_reaches_attempts_job_records_and_large_payloads(stage, admin):
     stage.db.execute("""SELECT relay.save_job('mail', 1, NULL, 1, '"secret"', 0.5)""")
     stage.settle(claim, 0, "secret", dead=True)
     stage.db.execute("SELECT relay.copy_messages('{1}', '{1}', false)")
+    stage.db.execute("UPDATE relay.route SET last_error = 'secret'")
     tables = ["attempt", "job", "large_payload", "payload_share", "dead_letter", "message", "outbox"]
     assert [table for table in tables if not stage.one(f"SELECT count(*) FROM relay.{table}")] == []
     admin.messages.erase("ann")
     assert [table for table in tables if stage.one(f"SELECT count(*) FROM relay.{table}")] == []
+    assert "secret" not in stage.one("SELECT last_error FROM relay.route")

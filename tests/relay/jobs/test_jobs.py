@@ -15,6 +15,7 @@ from relay.admin import Admin
 from relay.admin.dead import EVERY
 from relay.admin.replay import History
 from relay.cli import main
+from relay.jobs.tracking import Tracker
 from tests.support.pages import code_blocks
 
 
@@ -216,6 +217,22 @@ def test_a_checkpoint_is_refused_beside_a_transaction_that_could_roll_back(app, 
     box.run_due()
     assert brief(db, good)[:2] == ("succeeded", "done")
     assert "outlive the handler's transaction" in brief(db, bad)[3]
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_value_is_committed_with_the_handlers_transaction(app, outbox, db, monkeypatch, is_async):
+    def work(message: relay.Message, transaction: relay.Transaction):
+        return {"100%": message.payload}
+
+    async def work_async(message: relay.Message, transaction: relay.AsyncTransaction):
+        return {"100%": message.payload}
+
+    app.handler("t", track=True)(work_async if is_async else work)
+    monkeypatch.setattr(Tracker, "succeeded", lambda *_: None)  # as if the worker died before it wrote
+    box = outbox()
+    id = relay.enqueue(db, "t", "é")
+    box.run_due()
+    assert brief(db, id)[:2] == ("succeeded", {"100%": "é"})
 
 
 def test_an_after_dead_function_is_no_part_of_the_outcome(app, outbox, db):
