@@ -45,7 +45,7 @@ PRODUCE = """
         CASE n %% 4 WHEN 0 THEN 'often-' || n %% 200 WHEN 1 THEN 'once-' || n END,
         CASE WHEN n %% 10 = 0 THEN gen_random_uuid()::text END,
         CASE WHEN n %% 25 = 0 THEN now() + interval '3 s' END,
-        json_build_object('n', n, 'note', repeat('x', 225))
+        json_build_object('n', n, 'note', repeat('x', CASE n %% 7 WHEN 0 THEN 1500 ELSE 225 END))
     FROM generate_series(%s::bigint, %s) n"""
 TABLES = """
     SELECT relname, pg_total_relation_size(oid) / 1024 FROM pg_class

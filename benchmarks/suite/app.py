@@ -46,6 +46,13 @@ async def record_once(message: relay.Message, transaction: relay.AsyncTransactio
     await record(message)
 
 
+async def record_batch_once(messages: list[relay.Message], transaction: relay.AsyncTransaction) -> None:
+    ids = [message.id_text for message in messages]
+    await transaction.execute("INSERT INTO plain (key) SELECT unnest(%s::text[])", [ids])
+    for message in messages:
+        await record(message)
+
+
 async def take_ballast(message: relay.Message) -> None:
     if run.ballast == "held":
         raise relay.Reject("this dead letter is meant to hold its key")
@@ -74,6 +81,8 @@ def choose_handler() -> Callable[[relay.Message], object]:
 if run.routes > 1:
     for route in range(run.routes):
         add_one_of_many(route)
+elif run.destination == "once-batch":
+    app.handler("order.*", name="bench", batch=500, concurrency=1000)(record_batch_once)
 elif not run.url:
     app.handler("order.*", name="bench")(choose_handler())
 

@@ -41,7 +41,7 @@ class Scenario:
     workers: int = 2
     hosts: int = 1
     routes: int = 1
-    destination: Literal["async", "def", "webhook", "once"] = "async"
+    destination: Literal["async", "def", "webhook", "once", "once-batch"] = "async"
     handler_seconds: float = 0.0
     fail_every: int = 0
     """The first attempt fails for one message in so many."""
@@ -226,6 +226,7 @@ FEATURES = [
         for limit in (5000, 20_000)
     ),
     like(DRAIN, "once", "Exactly once, one INSERT each", messages=10_000, destination="once"),
+    like(DRAIN, "once-batch", "Exactly once, 500 to a transaction", destination="once-batch"),
 ]  # fmt: skip
 
 SNAPSHOTS = [

@@ -86,7 +86,8 @@ def test_rows_with_the_same_id_cannot_fail_an_intake(db):
 
 def test_one_intake_moves_a_bounded_number_of_bytes(db):
     db.execute("ALTER TABLE relay.outbox ALTER payload SET STORAGE EXTERNAL")
-    put(db, *[("k", "x" * 3_000_000)] * 4)
+    # Delayed messages, since no others have large payloads in their own rows.
+    put(db, *[("k", "x" * 3_000_000)] * 4, created_at="now() - interval '1 s'", deliver_at="now()")
     take_in_once = "SELECT taken, more FROM relay.intake(100, 0)"
     assert [db.execute(take_in_once).fetchone() for _ in range(2)] == [(2, True), (2, False)]
 
