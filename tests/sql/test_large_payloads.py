@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from relay.store.claimed_runs import MISSING_PAYLOAD, ClaimedRuns
+from relay.store.sql_files import statement
 
 BIG = {"text": "x" * 5000}
 MISCOUNTED = """
@@ -61,6 +62,17 @@ async def test_payloads_of_every_size_and_kind_keep_their_places(desk, exchange)
     assert desk.one("SELECT count(*) FROM relay.large_payload") == 8
 
 
+def test_an_intake_that_is_cut_short_by_its_bytes_passes_over_no_large_payload(desk):
+    desk.put(BIG, BIG, "small", key="k", intake=False)
+    desk.db.execute(
+        "INSERT INTO relay.outbox (topic, payload_bytes)"
+        " SELECT 't', repeat('x', 900)::bytea FROM generate_series(1, 9900)"
+    )
+    desk.intake()
+    logged = "SELECT array_agg(relay.payload_of(payload, payload_id) ORDER BY seq) FROM relay.message"
+    assert desk.one(f"{logged} WHERE key = 'k'") == [BIG, BIG, "small"]
+
+
 def test_a_payload_lasts_while_any_copy_does_and_a_dead_letter_gets_its_own(desk):
     desk.put(BIG)
     desk.deliver("jobs")
@@ -72,6 +84,16 @@ def test_a_payload_lasts_while_any_copy_does_and_a_dead_letter_gets_its_own(desk
     assert prune(desk) == 0
     desk.one("SELECT relay.resolve_dead('{1}', '{3}', true)")
     assert desk.one("SELECT relay.payload_of(payload, payload_id) FROM relay.outbox") == BIG
+
+
+@pytest.mark.parametrize("copies", [1, 2])
+def test_erase_reaches_the_payloads_of_copies_of_a_message_that_was_delayed(desk, copies):
+    incompressible = random.Random(0).randbytes(2500).hex()
+    desk.put(incompressible, key="ann", created_at="2020-01-01", deliver_at="2020-01-02")
+    desk.deliver("jobs")
+    replay(desk, 1, copies)
+    desk.admin.messages.erase("ann")
+    assert desk.one("SELECT count(*) FROM relay.large_payload") == 0
 
 
 def test_retention_cannot_delete_a_payload_while_it_is_being_copied(desk, database_url):
@@ -108,6 +130,13 @@ async def test_a_message_whose_payload_is_gone_dies_alone(desk, claims, exchange
 def test_a_message_with_two_payloads_is_refused_however_large(desk):
     with pytest.raises(psycopg.errors.CheckViolation, match="one_of_payload_and_payload_bytes"):
         desk.put(BIG, payload_bytes=b"x")
+
+
+def test_emptying_the_tables_after_a_django_test_leaves_no_payload(desk):
+    desk.put(BIG)
+    replay(desk, 1)
+    desk.db.execute(statement("testing_empty", "relay"))
+    assert desk.db.execute(MISCOUNTED).fetchall() == []
 
 
 STEPS = {

@@ -154,11 +154,17 @@ BEGIN
     RETURN coalesce(cardinality(records), 0);
 END $$;
 
+-- It may quote the payload. Attempts and dead letters each name routes, since either can outlast the other.
+CREATE OR REPLACE FUNCTION {schema}.erase_last_errors(route_ids integer[]) RETURNS void LANGUAGE plpgsql {pinned} AS $$
+BEGIN
+    UPDATE route SET last_error = 'erased with its message' WHERE id = ANY(route_ids) AND last_error IS NOT NULL;
+END $$;
+
 -- Deletes what was recorded about messages that have just been erased. `seqs` are those that were in the log.
 CREATE OR REPLACE FUNCTION {schema}.forget(ids uuid[], seqs bigint[]) RETURNS void LANGUAGE plpgsql {pinned} AS $$
 BEGIN
-    WITH gone AS (DELETE FROM attempt WHERE id = ANY(ids) RETURNING route)
-    UPDATE route SET last_error = 'erased with its message' WHERE id IN (SELECT route FROM gone) AND last_error IS NOT NULL;
+    PERFORM erase_last_errors(ARRAY(SELECT route FROM attempt WHERE id = ANY(ids)));
+    DELETE FROM attempt WHERE id = ANY(ids);
     DELETE FROM dropped WHERE id = ANY(ids);
     UPDATE watched SET ending = 'erased' WHERE seq = ANY(seqs) AND ending IS NULL;
 END $$;

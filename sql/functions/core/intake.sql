@@ -173,7 +173,7 @@ BEGIN
         more := true;
         places := ARRAY(
             SELECT place FROM (
-                SELECT place, n, sum(coalesce(pg_column_size(payload), pg_column_size(payload_bytes)))
+                SELECT place, n, sum(coalesce(pg_column_size(payload), pg_column_size(payload_bytes), 0))
                     OVER (ORDER BY n) AS total
                 FROM unnest(places) WITH ORDINALITY picked(place, n) JOIN outbox ON outbox.ctid = place
             ) sized WHERE total <= byte_limit OR n = 1 ORDER BY n);

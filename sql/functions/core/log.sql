@@ -185,7 +185,10 @@ BEGIN
             OR EXISTS (SELECT FROM dropped d WHERE d.id = m.id AND d.seq = pair.seq AND how = 'cancelled')))
         ORDER BY n RETURNING ctid, payload_id
     )
-    SELECT array_agg(ctid), array_agg(payload_id) FILTER (WHERE payload_id IS NOT NULL) INTO places, payloads FROM copied;
+    -- Where the log had a large payload itself, the trigger has just stored one for the copy, and counted it.
+    SELECT array_agg(ctid), array_agg(payload_id) FILTER (
+        WHERE payload_id IN (SELECT m.payload_id FROM message m WHERE seq = ANY(seqs)))
+    INTO places, payloads FROM copied;
     PERFORM share_payloads(payloads);
     RETURN places;
 END $$;

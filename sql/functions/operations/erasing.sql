@@ -18,13 +18,14 @@ END $$;
 CREATE OR REPLACE FUNCTION {schema}.erase_dead(its_key text) RETURNS integer LANGUAGE plpgsql {scanning} AS $$
 DECLARE
     ids uuid[];
+    dead_on integer[];
 BEGIN
     WITH gone AS (
         DELETE FROM dead_letter d WHERE its_key IN (key, original_key(key, headers))
             AND NOT EXISTS (SELECT FROM message WHERE seq = d.seq)
-        RETURNING id
+        RETURNING id, route
     )
-    SELECT array_agg(id) INTO ids FROM gone;
-    PERFORM forget(ids, '{}');
+    SELECT array_agg(id), array_agg(route) INTO ids, dead_on FROM gone;
+    PERFORM forget(ids, '{}'), erase_last_errors(dead_on);
     RETURN coalesce(cardinality(ids), 0);
 END $$;

@@ -155,6 +155,7 @@ DECLARE
     seqs bigint[];
     ids uuid[];
     payloads uuid[];
+    dead_on integer[];
     locked run[];
     spared bigint[];
     losses jsonb;
@@ -197,7 +198,9 @@ BEGIN
             WHERE route = owed.route AND lane = owed.lane;
         END IF;
     END LOOP;
-    DELETE FROM dead_letter WHERE route = ANY(ARRAY(SELECT id FROM route)) AND seq = ANY(seqs);
+    WITH gone AS (DELETE FROM dead_letter WHERE route = ANY(ARRAY(SELECT id FROM route)) AND seq = ANY(seqs) RETURNING route)
+    SELECT array_agg(route) INTO dead_on FROM gone;
+    PERFORM erase_last_errors(dead_on);
     WITH gone AS (DELETE FROM message WHERE seq = ANY(seqs) RETURNING id, payload_id)
     SELECT array_agg(id), array_agg(payload_id) FILTER (WHERE payload_id IS NOT NULL) INTO ids, payloads FROM gone;
     PERFORM forget(ids, seqs), release_payloads(payloads);

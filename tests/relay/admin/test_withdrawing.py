@@ -277,3 +277,16 @@ def test_erase_reaches_attempts_job_records_and_large_payloads(stage, admin):
     admin.messages.erase("ann")
     assert [table for table in tables if stage.one(f"SELECT count(*) FROM relay.{table}")] == []
     assert "secret" not in stage.one("SELECT last_error FROM relay.route")
+
+
+@pytest.mark.parametrize("key_is_held", [False, True])
+def test_erase_reaches_the_last_error_of_a_dead_letter_that_has_outlived_its_attempts(
+    stage, admin, key_is_held
+):
+    stage.route("mail", holds=key_is_held)
+    stage.send("secret", key="ann")
+    stage.bury("mail", "secret")
+    stage.db.execute("UPDATE relay.route SET last_error = 'secret'")
+    stage.db.execute("SELECT relay.prune(0, 0, 0, 100), relay.prune_records(0, 100)")
+    admin.messages.erase("ann")
+    assert "secret" not in stage.one("SELECT last_error FROM relay.route")

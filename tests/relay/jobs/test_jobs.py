@@ -235,6 +235,24 @@ def test_a_value_is_committed_with_the_handlers_transaction(app, outbox, db, mon
     assert brief(db, id)[:2] == ("succeeded", {"100%": "é"})
 
 
+@pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.parametrize("limit", ["SET LOCAL ROLE pg_read_all_data", "SET TRANSACTION READ ONLY"])
+def test_a_job_succeeds_though_its_transaction_may_not_record_the_value(app, outbox, db, limit, is_async):
+    def work(message: relay.Message, transaction: relay.Transaction):
+        transaction.execute(limit)
+        return 7
+
+    async def work_async(message: relay.Message, transaction: relay.AsyncTransaction):
+        await transaction.execute(limit)
+        return 7
+
+    app.handler("t", track=True)(work_async if is_async else work)
+    box = outbox()
+    id = relay.enqueue(db, "t", 1)
+    box.run_due()
+    assert brief(db, id)[:2] == ("succeeded", 7)
+
+
 def test_an_after_dead_function_is_no_part_of_the_outcome(app, outbox, db):
     mended = []
 
