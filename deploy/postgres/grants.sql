@@ -10,11 +10,11 @@ GRANT INSERT ON relay.message_group TO relay_producer;
 -- A producer that also calls `result`, `cancel` and `replace`. It sees payloads.
 GRANT SELECT ON relay.outbox, relay.message, relay.log_summary, relay.run, relay.route, relay.reserved_prefix,
     relay.dead_letter, relay.job, relay.message_group, relay.cancellation, relay.dropped, relay.watched,
-    relay.attempt, relay.dedupe, relay.outbox_floor, relay.large_payload, relay.payload_share TO relay_job_client;
+    relay.attempt, relay.dedupe, relay.outbox_floor, relay.large_payload TO relay_job_client;
 GRANT SELECT ON SEQUENCE relay.last_seq TO relay_job_client;
-GRANT UPDATE, DELETE ON relay.outbox, relay.message_group, relay.payload_share TO relay_job_client;
-GRANT DELETE ON relay.large_payload TO relay_job_client;
-GRANT INSERT ON relay.cancellation, relay.dropped, relay.drop_count, relay.watched TO relay_job_client;
+GRANT UPDATE, DELETE ON relay.outbox, relay.message_group TO relay_job_client;
+GRANT INSERT ON relay.cancellation, relay.dropped, relay.dropped_payload, relay.drop_count, relay.watched
+    TO relay_job_client;
 
 -- `relay run`, and the commands that change something. It cannot change the schema.
 GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA relay TO relay_host;

@@ -108,7 +108,7 @@ class Claims:
         if not ids:
             return []
         distinct = list(dict.fromkeys(ids))
-        found = dict(zip(distinct, await self.database.all("large_payloads", distinct), strict=True))
+        found = dict(zip(distinct, await self.database.briefly("large_payloads", distinct), strict=True))
         return [found[id] for id in ids]
 
     async def settle(

@@ -15,7 +15,8 @@ BIG = {"text": "x" * 5000}
 MISCOUNTED = """
     SELECT * FROM (
         SELECT payload_id AS id, count(*) AS pointers FROM (
-            SELECT payload_id FROM relay.outbox UNION ALL SELECT payload_id FROM relay.message) either
+            SELECT payload_id FROM relay.outbox UNION ALL SELECT payload_id FROM relay.message
+            UNION ALL SELECT id FROM relay.dropped_payload) anywhere
         WHERE payload_id IS NOT NULL GROUP BY 1
     ) used FULL JOIN (SELECT id, true AS stored FROM relay.large_payload) payloads USING (id)
         FULL JOIN relay.payload_share USING (id)
@@ -30,7 +31,7 @@ def replay(desk, seq, copies=1, conn=None):
 def prune(desk):
     """Returns how many payloads are left."""
     for _ in range(3):
-        desk.one("SELECT relay.prune(0, 0, 0, 100)")
+        desk.one("SELECT relay.prune(0, 0, 0, 100), relay.prune_records(0, 100)")
     return desk.one("SELECT count(*) FROM relay.large_payload")
 
 
@@ -107,6 +108,18 @@ def test_retention_cannot_delete_a_payload_while_it_is_being_copied(desk, databa
         replay(desk, 1, conn=copier)
     assert prune(desk) == 1
     assert desk.one("SELECT count(*) FROM relay.message") == 0
+
+
+def test_an_open_transaction_that_cancels_a_copy_holds_up_neither_retention_nor_copying(desk, database_url):
+    [id] = desk.put(BIG)
+    desk.deliver("jobs")
+    replay(desk, 1)
+    with psycopg.connect(database_url) as application:
+        assert application.execute("SELECT relay.cancel(%s)", [id]).fetchone() == (True,)
+        desk.db.execute("SET lock_timeout = '10ms'")
+        replay(desk, 1)
+        assert desk.deliver("jobs") and prune(desk) == 1
+    assert prune(desk) == 0
 
 
 @pytest.mark.parametrize("key", [None, "k"])

@@ -20,7 +20,7 @@ CREATE OR REPLACE FUNCTION {schema}.may_drop_rows() RETURNS boolean LANGUAGE plp
 BEGIN
     RETURN has_table_privilege('outbox', 'SELECT') AND has_table_privilege('outbox', 'UPDATE')
         AND has_table_privilege('outbox', 'DELETE') AND has_table_privilege('dropped', 'INSERT')
-        AND has_table_privilege('large_payload', 'DELETE');
+        AND has_table_privilege('dropped_payload', 'INSERT');
 END $$;
 
 CREATE OR REPLACE FUNCTION {schema}.drop_superseded(places tid[]) RETURNS void LANGUAGE plpgsql {pinned} AS $$

@@ -147,7 +147,9 @@ BEGIN
         SELECT d.id AS repeats FROM dedupe d
         WHERE how = 'duplicate' AND d.key = scoped_dedupe_key(topic, tenant_in(headers), dedupe_key) OFFSET 0
     ) original ON true;
-    PERFORM release_payloads(payloads);
+    IF payloads IS NOT NULL THEN
+        INSERT INTO dropped_payload (id) SELECT unnest(payloads);
+    END IF;
     IF how <> 'erased' THEN
         PERFORM record_drops(records);
     END IF;
@@ -167,6 +169,7 @@ BEGIN
     DELETE FROM attempt WHERE id = ANY(ids);
     DELETE FROM dropped WHERE id = ANY(ids);
     UPDATE watched SET ending = 'erased' WHERE seq = ANY(seqs) AND ending IS NULL;
+    PERFORM release_dropped_payloads(NULL);
 END $$;
 
 CREATE OR REPLACE FUNCTION {schema}.forget_route() RETURNS trigger LANGUAGE plpgsql {scanning} AS $$

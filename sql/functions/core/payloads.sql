@@ -1,6 +1,6 @@
 -- A large payload goes to `large_payload` as it is enqueued, and rows of the outbox and the log point at it.
 -- Whoever copies such a row calls `hold_payloads` and then `share_payloads`. Whoever deletes one, other than to
--- move it, calls `release_payloads`.
+-- move it, calls `release_payloads` or adds it to `dropped_payload`.
 -- needs: core/states
 
 -- Below this size, a second write costs less than a row of its own.
@@ -63,6 +63,21 @@ BEGIN
     INTO ids, spent;
     DELETE FROM payload_share WHERE id = ANY(spent);
     DELETE FROM large_payload WHERE id = ANY(ids);
+END $$;
+
+-- Releases up to `most` of `dropped_payload`, or all for NULL, and returns how many.
+CREATE OR REPLACE FUNCTION {schema}.release_dropped_payloads(most integer) RETURNS integer LANGUAGE plpgsql {pinned} AS $$
+DECLARE
+    ids uuid[];
+BEGIN
+    WITH gone AS (
+        DELETE FROM dropped_payload WHERE ctid = ANY(ARRAY(
+            SELECT ctid FROM dropped_payload ORDER BY id LIMIT most FOR UPDATE SKIP LOCKED))
+        RETURNING id
+    )
+    SELECT array_agg(id) INTO ids FROM gone;
+    PERFORM release_payloads(ids);
+    RETURN coalesce(cardinality(ids), 0);
 END $$;
 
 -- The payload of any row of the outbox or the log.

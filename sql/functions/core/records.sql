@@ -65,7 +65,7 @@ BEGIN
     DELETE FROM attempt WHERE ctid = ANY(ARRAY(
         SELECT ctid FROM attempt WHERE at <= upto ORDER BY at LIMIT step FOR UPDATE SKIP LOCKED));
     GET DIAGNOSTICS deleted = ROW_COUNT;
-    most_deleted := greatest(most_deleted, deleted);
+    most_deleted := greatest(most_deleted, deleted, release_dropped_payloads(step / 50 + 1) * 50); -- they may be large
 
     WITH folded AS (
         DELETE FROM drop_count WHERE ctid = ANY(ARRAY(

@@ -27,4 +27,12 @@ CREATE TABLE {schema}.payload_share (
     others bigint NOT NULL
 ) WITH (fillfactor = 70);
 
+-- The pointers of dropped outbox rows, which are yet to be counted off. An application's transaction may drop
+-- rows, and must lock nothing that the relay needs.
+CREATE TABLE {schema}.dropped_payload (
+    id    uuid NOT NULL,
+    nonce float8 NOT NULL DEFAULT random(),
+    PRIMARY KEY (id, nonce)
+);
+
 ALTER TABLE {schema}.message ADD payload_id uuid, ADD payload_size integer;
