@@ -155,8 +155,9 @@ PLANTED = {
     ),
     "erase takes from a worker": ("CASE WHEN force THEN 0", "CASE WHEN true THEN 0", a_key_is_erased),
     "copy loses its priority": (
-        "m.payload_bytes, s.payload_bytes), m.priority",
-        "m.payload_bytes, s.payload_bytes), 0",
+        "watch, part, payload_id, payload_size, {content}\n        FROM",
+        "watch, part, payload_id, payload_size,"
+        " created_at, id, topic, key, headers, payload, payload_bytes, 0 FROM",
         history_is_replayed,
     ),
 }

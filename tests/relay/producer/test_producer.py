@@ -101,7 +101,8 @@ def headers_of(size):
 def test_a_message_at_every_limit_is_stored(db, send):
     options = {"key": "é" * 512, "dedupe_key": "d" * 1024, "headers": headers_of(16384)}
     send(db, "t" * 255, "x" * (MAX_BYTES - 2), deliver_at=datetime(1900, 1, 1, tzinfo=UTC), **options)
-    assert stored(db, "octet_length(payload::text), octet_length(headers::text)") == [(MAX_BYTES, 16384)]
+    lengths = "octet_length(relay.payload_of(payload, payload_id)::text), octet_length(headers::text)"
+    assert stored(db, lengths) == [(MAX_BYTES, 16384)]
 
 
 @both_ways

@@ -1,5 +1,6 @@
 import asyncio
 import json
+import re
 import threading
 from contextlib import ExitStack, contextmanager
 
@@ -82,6 +83,8 @@ class Sources:
 
     def stored(self, count=0, columns="payload"):
         """Waits for that many, and returns all."""
+        columns = re.sub(r"\bpayload\b", "relay.payload_of(payload, payload_id)", columns)
+        columns = columns.replace("payload_bytes", "relay.bytes_of(payload_bytes, payload_id)")
         query = f"SELECT {columns} FROM relay.outbox ORDER BY position"
         self.wait_until(lambda: self.db.execute("SELECT count(*) FROM relay.outbox").fetchone()[0] >= count)
         return [row if len(row) > 1 else row[0] for row in self.db.execute(query)]
