@@ -19,6 +19,7 @@ from urllib.request import Request, urlopen
 import psycopg
 
 from relay.admin import Admin
+from relay.dashboard.api import READS
 from relay.embedded import EmbeddedPostgres
 from relay.parent import retention
 from relay.store.schema import migrate_sync
@@ -120,8 +121,8 @@ def time_answers(db, url, title):
         "Admin.messages.show": lambda: admin.messages.show(id),
         "Admin.doctor": admin.doctor,
     }
-    pages = ["status", "traffic?seconds=86400", "dead", f"messages/{id}", "messages", "messages?topic=rare"]
-    for page in [*pages, "messages?key=k10", "messages?until=12h"]:
+    pages = [page for page in READS if "{id}" not in page] + ["overview?seconds=86400", f"messages/{id}"]
+    for page in [*pages, "messages?topic=rare", "messages?key=k10", "messages?until=12h"]:
         calls[f"GET api/{page.replace(id, 'ID')}"] = lambda page=page: get(page)
     print(title)
     with dashboard() as get:
