@@ -15,7 +15,7 @@ from relay.options import RouteOptions
 log = logging.getLogger("relay")
 
 STEP = 4000
-"""Copies in one statement."""
+"""About so many copies are made in one statement, which holds up intake."""
 TURN = 0.25
 """After so many seconds the rest of a batch is handed back, so that other tenants get their turns."""
 MOST_WARNINGS = 100
@@ -31,25 +31,18 @@ class FanOut(Destination):
         self._warned: set[str] = set()
 
     async def send_batch(self, messages: Sequence[Message]) -> Sequence[BaseException | None]:
-        seqs = [message.seq for message in _small_tenants_first(messages)]
-        done, at_endpoint, turn_ends = 0, None, monotonic() + TURN
+        left, turn_ends = _small_tenants_first(messages), monotonic() + TURN
         rest: Exception = Interrupted()
         try:
-            # Out of time, it still finishes the message that it has begun.
-            while done < len(seqs) and ((in_time := monotonic() < turn_ends) or at_endpoint):
-                [(more, at_endpoint, untenanted)] = await self._link.run(
-                    "endpoints_fan_out",
-                    self.name,
-                    seqs[done : None if in_time else done + 1],
-                    STEP,
-                    at_endpoint,
-                )
-                done += more
+            while left and monotonic() < turn_ends:
+                seqs, ids = [message.seq for message in left], [message.id_text for message in left]
+                [(done, untenanted)] = await self._link.run("endpoints_fan_out", self.name, seqs, ids, STEP)
+                del left[:done]
                 self._warn(untenanted or ())
         except Unreachable as error:
             rest = error
-        left = set(seqs[done:])
-        return [rest if message.seq in left else None for message in messages]
+        results = dict.fromkeys(left, rest)
+        return [results.get(message) for message in messages]
 
     def _warn(self, topics: Sequence[str]) -> None:
         for topic in topics:

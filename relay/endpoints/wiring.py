@@ -19,11 +19,12 @@ from relay.errors import RelayError
 from relay.options import RelayOptions, RouteOptions
 from relay.routing.features import Setup
 from relay.routing.routes import Route, Routing
+from relay.transactions.pruning import with_pruning
 
 # Each request to an endpoint that hangs takes a slot. A hundred attempts outlast the default `disable_after`.
 DEFAULTS = {"concurrency": 5000, "timeout": 15, "max_attempts": 100}
 FAN_OUT_TIMEOUT = 3600.0
-"""Each of its statements has a deadline. This is for a large message to very many endpoints."""
+"""Never to be reached: each of its statements has a deadline of its own."""
 MOST_IDLE = 5000
 OTHER_DESCRIPTORS = 256
 
@@ -44,6 +45,7 @@ def plug_in(setup: Setup, routing: Routing) -> Routing:
         if destinations.is_endpoints(str(settings.get(f"routes.{name}.to") or "")):
             options = settings.bind(EndpointOptions, f"routes.{name}")
             routes += endpoint_routes(settings, name, options, taken)
+            duties = with_pruning(duties)
             for duty in EndpointChores, EndpointReview, EndpointRetention:
                 duties.append(partial(duty, route=name, options=options))
             inlets_empty.append(partial(all_tended, name))

@@ -1,6 +1,5 @@
 """Sets an app up for the handlers that ask for a transaction."""
 
-import time
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
@@ -9,13 +8,10 @@ from relay.options import RelayOptions
 from relay.routing.features import Setup
 from relay.routing.handlers import Handler, Layer
 from relay.routing.routes import Route, Routing
-from relay.store.database import Database
 from relay.transactions.connection_pool import ConnectionPool
 from relay.transactions.connections import AsyncTransaction, Transaction
 from relay.transactions.once import Once, current
-
-PRUNE_STEP = 2000
-PRUNE_EVERY = 2.0
+from relay.transactions.pruning import with_pruning
 
 
 def plug_in(setup: Setup, routing: Routing) -> Routing:
@@ -43,7 +39,7 @@ def plug_in(setup: Setup, routing: Routing) -> Routing:
         routing,
         routes=[changed.get(route.name, route) for route in routing.routes],
         shared_connections=most_open,
-        duties=[*routing.duties, PruneReceipts],
+        duties=with_pruning(routing.duties),
     )
 
 
@@ -62,22 +58,3 @@ def _transactional(route: Route, handler: Handler, needs: Collection[object], op
         options=replace(route.options, concurrency=concurrency),
         target=handler.wrapped(Layer.TRANSACTION, once),
     )
-
-
-class PruneReceipts:
-    """A duty of the parent."""
-
-    def __init__(self, database: Database) -> None:
-        self.due = 0.0
-        self._database = database
-        self._position = 0, 0
-
-    async def reconnected(self) -> None:
-        pass
-
-    async def step(self) -> None:
-        self.due = time.monotonic() + PRUNE_EVERY
-        route, seq = await self._database.one("receipts_prune", *self._position, PRUNE_STEP)
-        self._position = (0, 0) if route is None else (route, seq)
-        if route is not None:
-            self.due = 0.0

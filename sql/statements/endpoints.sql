@@ -1,7 +1,7 @@
 -- What relay/endpoints asks: first for workers, then for the parent, then for operators and applications.
 
 -- name: endpoints_fan_out
-SELECT done, at_endpoint::text, untenanted FROM {schema}.fan_out($1, $2::bigint[], $3, $4::uuid);
+SELECT * FROM {schema}.fan_out($1, $2::bigint[], $3::uuid[], $4);
 
 -- name: endpoints_look_up
 SELECT id::text, url, disabled_at IS NOT NULL, has_one_key, failing_since IS NOT NULL, backoffs,

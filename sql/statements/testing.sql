@@ -15,7 +15,8 @@ SELECT {schema}.sweep_unwanted(1000);
 -- name: testing_empty
 TRUNCATE {schema}.outbox, {schema}.message, {schema}.run, {schema}.ticket, {schema}.dead_letter, {schema}.dedupe,
     {schema}.cancellation, {schema}.dropped, {schema}.attempt, {schema}.watched, {schema}.message_group, {schema}.job,
-    {schema}.receipt, {schema}.schedule, {schema}.large_payload, {schema}.payload_share, {schema}.dropped_payload;
+    {schema}.receipt, {schema}.schedule, {schema}.large_payload, {schema}.payload_share, {schema}.dropped_payload,
+    {schema}.fan_out_progress;
 
 -- name: testing_advance
 WITH retries AS (

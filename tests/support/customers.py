@@ -15,6 +15,20 @@ NAMES = {"example.com": "93.184.215.14", "intranet.test": "10.0.0.7"}
 """All that resolves in the tests' own process. No host is ever started for these."""
 
 
+def fan_out_step(db, route, seqs, step):
+    """Returns how many of the messages are now complete."""
+    return db.execute(
+        "SELECT done FROM relay.fan_out(%s, %s::bigint[], ARRAY(SELECT (SELECT id FROM relay.message"
+        " WHERE seq = given) FROM unnest(%s::bigint[]) given), %s)",
+        [route, seqs, seqs, step],
+    ).fetchone()[0]
+
+
+def fan_out(db, route, seqs, step=4000):
+    while seqs:
+        seqs = seqs[fan_out_step(db, route, seqs, step) :]
+
+
 class Customers:
     """A project with a route to endpoints, and one server on loopback with a path for each."""
 
@@ -80,16 +94,13 @@ class Customers:
             [json.dumps(headers), json.dumps(list(payloads))],
         )
 
-    def fan_out(self):
+    def fan_out(self, step=4000):
         """Does for the newest messages, with no host, what a worker does."""
         db = self.project.db
         [(before,)] = db.execute("SELECT coalesce(max(seq), 0) FROM relay.message")
         db.execute("SELECT relay.intake(10000, 60)")
-        db.execute(
-            "SELECT relay.fan_out('customers', array_agg(seq ORDER BY seq), 100000, NULL)"
-            " FROM relay.message WHERE seq > %s AND NOT is_copy",
-            [before],
-        )
+        new = db.execute("SELECT seq FROM relay.message WHERE seq > %s AND NOT is_copy ORDER BY 1", [before])
+        fan_out(db, "customers", [seq for (seq,) in new], step)
         db.execute(
             "DELETE FROM relay.run WHERE route = (SELECT id FROM relay.route WHERE name = 'customers')"
         )

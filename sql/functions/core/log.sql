@@ -1,6 +1,17 @@
 -- Writing to the log. Whoever does so holds the intake lock.
 -- needs: core/states
 
+-- The last position that was given out. A copy of the database may have the log without its sequence.
+CREATE OR REPLACE FUNCTION {schema}.log_end() RETURNS bigint LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN coalesce(greatest(pg_sequence_last_value('last_seq'), (SELECT max(seq) FROM message)), 0);
+END $$;
+
+-- What a message counts for in the log. 200 stands for the row's own columns and its index entries.
+CREATE OR REPLACE FUNCTION {schema}.logged_size(payload_length integer, topic text, key text, headers jsonb) RETURNS integer
+LANGUAGE sql STABLE
+RETURN 200 + payload_length + octet_length(topic) + coalesce(octet_length(key), 0) + coalesce(octet_length(headers::text), 0);
+
 -- A range must be one stretch of the log, with one priority and one tenant. So rows are put in parts,
 -- which are numbered, and are logged part by part. With `by_topic`, keyless rows are also parted by topic.
 CREATE OR REPLACE FUNCTION {schema}.arrange(
@@ -39,7 +50,7 @@ CREATE OR REPLACE FUNCTION {schema}.append(
     places tid[], their_topics text[], with_key bigint, any_turns boolean, any_watch boolean
 ) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-    base bigint;
+    base bigint := log_end();
     bytes bigint := coalesce(pg_sequence_last_value('log_bytes'), 0);
     moment timestamptz := clock_timestamp();
     epochs jsonb;
@@ -55,10 +66,8 @@ BEGIN
     SELECT jsonb_object_agg(topic, ids::text), jsonb_object_agg(topic, signed_ids::text),
         CASE WHEN count(*) = cardinality(their_topics) AND min(ids) = max(ids) THEN min(ids) END,
         CASE WHEN count(*) = cardinality(their_topics) AND min(ids) = max(ids) THEN min(signed_ids) END,
-        (SELECT jsonb_object_agg(id, epoch) FROM route),
-        -- A copy of the database may have the log without its sequence.
-        coalesce(greatest(pg_sequence_last_value('last_seq'), (SELECT max(seq) FROM message)), 0)
-    INTO keyless, keyed, all_keyless, all_keyed, epochs, base
+        (SELECT jsonb_object_agg(id, epoch) FROM route)
+    INTO keyless, keyed, all_keyless, all_keyed, epochs
     FROM (
         SELECT topic, array_agg(id) AS ids, array_agg(CASE WHEN ordered THEN in_key_order(id) ELSE id END) AS signed_ids
         FROM route, LATERAL (SELECT * FROM unnest(their_topics) topic WHERE takes(topic, likes, regexes) OFFSET 0) t
@@ -81,9 +90,7 @@ BEGIN
         INSERT INTO message (
             seq, lane, log_bytes, taken_at, size, is_copy, routes, deliver_at, expires_at, payload_id, payload_size, {content})
         SELECT base + n, lane_for(key, lane), bytes, moment,
-            -- 200 stands for the row's own columns and its index entries.
-            200 + coalesce(payload_size, length_of(payload, payload_bytes))
-                + octet_length(topic) + coalesce(octet_length(key), 0) + coalesce(octet_length(headers::text), 0),
+            logged_size(coalesce(payload_size, length_of(payload, payload_bytes)), topic, key, headers),
             only_route IS NOT NULL,
             CASE WHEN key IS NULL OR (lone IS NOT NULL AND lane_for(key, lane) IN (SELECT unnest(lone))) THEN
                 CASE WHEN only_route IS NULL THEN coalesce(all_keyless, (keyless ->> topic)::integer[], '{}')
@@ -185,10 +192,7 @@ BEGIN
             OR EXISTS (SELECT FROM dropped d WHERE d.id = m.id AND d.seq = pair.seq AND how = 'cancelled')))
         ORDER BY n RETURNING ctid, payload_id
     )
-    -- Where the log had a large payload itself, the trigger has just stored one for the copy, and counted it.
-    SELECT array_agg(ctid), array_agg(payload_id) FILTER (
-        WHERE payload_id IN (SELECT m.payload_id FROM message m WHERE seq = ANY(seqs)))
-    INTO places, payloads FROM copied;
+    SELECT array_agg(ctid), array_agg(payload_id) FILTER (WHERE payload_id IS NOT NULL) INTO places, payloads FROM copied;
     PERFORM share_payloads(payloads);
     RETURN places;
 END $$;

@@ -42,6 +42,14 @@ RETURNS TABLE (lone_range bigint) LANGUAGE sql STABLE AS $$
     OFFSET 0
 $$;
 
+-- Has a row if a route owes anything on a key, in a run or as a lone message. The planner inlines it.
+CREATE OR REPLACE FUNCTION {schema}.owed_on_key(route integer, epoch integer, lane bigint, ranges_from bigint, spans_from bigint)
+RETURNS SETOF bigint LANGUAGE sql STABLE AS $$
+    (SELECT r.first_seq FROM {schema}.run r WHERE r.route = $1 AND r.lane = $3 AND r.epoch = $2 OFFSET 0)
+    UNION ALL
+    SELECT seq FROM {schema}.lone_before($1, $2, $3, 9223372036854775807, $4, $5)
+$$;
+
 -- The lanes of those outbox rows that can be lone on each of their routes; NULL for none. It is one
 -- statement, so a message on its way from a range to a run is seen in one of them. `audiences` has each
 -- topic's routes. Runs under the settings of `intake`.
@@ -61,9 +69,7 @@ BEGIN
                 LATERAL (SELECT id, epoch FROM route WHERE id = abs(signed) AND ordered OFFSET 0) r,
                 range_starts(r.id, r.epoch), LATERAL (
                     SELECT lane FROM unnest(lanes) single(lane)
-                    WHERE EXISTS (SELECT FROM run WHERE route = r.id AND lane = single.lane AND epoch = r.epoch OFFSET 0)
-                        OR EXISTS (SELECT FROM lone_before(
-                            r.id, r.epoch, single.lane, 9223372036854775807, ranges_from, spans_from))
+                    WHERE EXISTS (SELECT FROM owed_on_key(r.id, r.epoch, single.lane, ranges_from, spans_from) OFFSET 0)
                     OFFSET 0
                 ) owed));
 END $$;

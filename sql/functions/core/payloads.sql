@@ -37,8 +37,16 @@ CREATE OR REPLACE TRIGGER set_payload_aside BEFORE INSERT ON {schema}.outbox FOR
     EXECUTE FUNCTION {schema}.set_payload_aside();
 
 -- Keeps logged messages, and so their payloads, from being deleted. A later statement may then copy the pointers.
+-- A message that was delayed, or is version 1's, has its large payload in its row until now.
 CREATE OR REPLACE FUNCTION {schema}.hold_payloads(seqs bigint[]) RETURNS void LANGUAGE plpgsql {pinned} AS $$
 BEGIN
+    -- Locked first, since an UPDATE that had to wait would store the payload twice.
+    PERFORM FROM message WHERE seq = ANY(seqs) AND is_large(payload, payload_bytes) FOR NO KEY UPDATE;
+    IF FOUND THEN
+        UPDATE message SET payload_id = store_payload(payload, payload_bytes), payload_size = length_of(payload, payload_bytes),
+            payload = NULL, payload_bytes = NULL
+        WHERE seq = ANY(seqs) AND is_large(payload, payload_bytes);
+    END IF;
     PERFORM FROM message WHERE seq = ANY(seqs) AND payload_id IS NOT NULL FOR KEY SHARE;
 END $$;
 

@@ -89,6 +89,10 @@ DECLARE
     e endpoint;
     lost integer;
 BEGIN
+    -- Of messages that were cancelled, purged or erased in the middle of their fan-out.
+    DELETE FROM fan_out_progress WHERE ctid = ANY(ARRAY(
+        SELECT ctid FROM fan_out_progress WHERE NOT EXISTS (SELECT FROM owed_id(route, seq))
+        ORDER BY route, seq FOR UPDATE SKIP LOCKED));
     LOOP
         SELECT * INTO e FROM endpoint WHERE id = at_endpoint;
         IF NOT FOUND OR e.route = route_name THEN

@@ -1,4 +1,5 @@
 -- Exactly-once effects: a handler's transaction starts by taking the message's receipt.
+-- Fanning out to endpoints leaves receipts too.
 -- needs: operations/search
 
 -- The id of the message at a place in the log, while the route owes it. A run is never rewound, so
@@ -8,12 +9,6 @@ LANGUAGE sql STABLE AS $$
     SELECT m.id FROM {schema}.message m, unnest(m.routes) signed, {schema}.run_owing(signed, m.lane, m.seq)
     WHERE m.seq = $2 AND abs(signed) = $1 OFFSET 0
 $$;
-
-CREATE OR REPLACE FUNCTION {schema}.is_owed(route_id integer, its_seq bigint) RETURNS boolean
-LANGUAGE plpgsql STABLE {pinned} AS $$
-BEGIN
-    RETURN EXISTS (SELECT FROM owed_id(route_id, its_seq));
-END $$;
 
 CREATE OR REPLACE FUNCTION {schema}.refuse_commit() RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
@@ -80,7 +75,7 @@ BEGIN
         ORDER BY route, seq LIMIT step FOR UPDATE SKIP LOCKED
     ), pruned AS (
         DELETE FROM receipt WHERE ctid = ANY(ARRAY(
-            SELECT place FROM next WHERE NOT is_owed(route, seq)
+            SELECT place FROM next WHERE NOT EXISTS (SELECT FROM owed_id(route, seq))
                 AND NOT EXISTS (SELECT FROM dead_letter d WHERE d.route = next.route AND d.seq = next.seq OFFSET 0)))
     )
     SELECT route, seq INTO at_route, at_seq FROM next ORDER BY route, seq OFFSET step - 1;

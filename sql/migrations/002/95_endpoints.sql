@@ -44,6 +44,14 @@ CREATE TABLE {schema}.endpoint_missed (
     PRIMARY KEY (endpoint, seq)
 );
 
+-- A message has been copied for its endpoints up to this one. See functions/features/endpoint_fan_out.sql.
+CREATE TABLE {schema}.fan_out_progress (
+    seq         bigint NOT NULL,
+    route       integer NOT NULL,
+    at_endpoint uuid NOT NULL,
+    PRIMARY KEY (route, seq)
+);
+
 -- What a change to an endpoint leaves for the relay to do. See functions/features/endpoint_upkeep.sql.
 CREATE TABLE {schema}.endpoint_chore (
     endpoint uuid NOT NULL,

@@ -2,6 +2,8 @@
 
 import json
 
+from tests.support.customers import fan_out
+
 
 def fail_with(stage, route, error, place=None, *, traceback=None, dead=True):
     """Fails the first message of each run that is due, as a worker would report it."""
@@ -36,8 +38,7 @@ def to_customers(stage, tenant, serial=False):
     stage.intake()
     while claims := stage.claim("hooks", slots=10):
         for claim in claims:
-            seqs = [seq for seq, _ in claim.messages]
-            stage.db.execute("SELECT relay.fan_out('hooks', %s::bigint[], 100, NULL)", [seqs])
+            fan_out(stage.db, "hooks", [seq for seq, _ in claim.messages])
             stage.settle(claim)
     stage.intake()
     return endpoint

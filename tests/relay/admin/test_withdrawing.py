@@ -7,6 +7,7 @@ import pytest
 
 from relay.admin import Which, messages, routes
 from relay.endpoints import Endpoints
+from tests.support import customers
 
 ROUTES = {"ordered": {}, "skipping": {"holds": False}, "unordered": {"ordered": False}}
 
@@ -152,7 +153,7 @@ def test_erase_reaches_endpoints_copies_and_what_a_source_could_not_enqueue(stag
     def fan_out(payload, key):
         stage.send(payload, key=key)
         stage.deliver("hooks")
-        stage.db.execute("SELECT relay.fan_out('hooks', ARRAY[max(seq)], 10, NULL) FROM relay.message")
+        customers.fan_out(stage.db, "hooks", [stage.one("SELECT max(seq) FROM relay.message")])
 
     stage.db.execute("UPDATE relay.endpoint SET serial = true")  # so that one dead letter holds the others
     for payload, key in [("secret dead", "ann"), ("first", "bob"), ("secret held", "ann"), ("second", "bob")]:

@@ -220,11 +220,8 @@ def test_a_lost_database_is_no_endpoint_s_failure(customers):
             customers.send(statement.decode(), key="a")
             project.wait_until(lambda: not proxy.cut_after)
             project.wait_until_settled()
-    assert list(dict.fromkeys(customers.got("well"))) == [
-        "sealed_previous_secret",
-        "fan_out",
-        "record_attempts",
-    ]
+        project.wait_until(lambda: not project.count("receipt"))
+    assert customers.got("well") == ["sealed_previous_secret", "fan_out", "record_attempts"]
     assert (customers.endpoints.get(id)["state"], project.count("dead_letter")) == ("active", 0)
 
 

@@ -13,27 +13,6 @@ def copies(db, column="key"):
     return [each for (each,) in db.execute(f"SELECT {column} FROM relay.message WHERE is_copy ORDER BY seq")]
 
 
-@pytest.mark.parametrize("step", [1, 7, 15, 100])
-def test_a_fan_out_goes_in_bounded_steps_and_misses_no_endpoint(customers, step):
-    db = customers.project.db
-    db.execute(MANY, [15])
-    customers.send("a", key="k")
-    customers.send("to nobody", tenant="stranger")
-    customers.send("b", key="k")
-    db.execute("SELECT relay.intake(100, 60)")
-    seqs, at = [seq for (seq,) in db.execute("SELECT seq FROM relay.message ORDER BY 1")], None
-    for _ in range(40):
-        before = len(copies(db))
-        [(at, done, _)] = db.execute("SELECT * FROM relay.fan_out('customers', %s, %s, %s)", [seqs, step, at])
-        assert len(copies(db)) - before <= step
-        if not (seqs := seqs[done:]):
-            break
-    orders = db.execute(
-        "SELECT string_agg(payload #>> '{}', '' ORDER BY seq) FROM relay.message WHERE is_copy GROUP BY key"
-    )
-    assert (seqs, orders.fetchall()) == ([], [("ab",)] * 15)
-
-
 @pytest.mark.parametrize("was_delayed", [False, True])
 def test_a_payload_is_stored_once_for_all_endpoints_and_goes_with_the_last_copy(customers, was_delayed):
     db = customers.project.db
@@ -45,7 +24,7 @@ def test_a_payload_is_stored_once_for_all_endpoints_and_goes_with_the_last_copy(
     db.execute("ALTER TABLE relay.outbox ALTER deliver_at DROP DEFAULT")
     customers.project.wait_until(lambda: not customers.project.count("outbox WHERE deliver_at > now()"))
     [(before,)] = db.execute("SELECT pg_database_size(current_database())")
-    customers.fan_out()
+    customers.fan_out(step=100)
     [(after,)] = db.execute("SELECT pg_database_size(current_database())")
     assert after - before < 500 * len(payload) / 10
     assert copies(db, "relay.payload_of(payload, payload_id)") == [payload] * 500

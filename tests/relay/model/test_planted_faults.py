@@ -107,8 +107,8 @@ PLANTED = {
     "fence": ("AND worker = me AND token = s.token FOR UPDATE", "FOR UPDATE", a_frozen_worker_wakes),
     "order": ("SELECT base + n, lane_for", "SELECT base + cardinality(places) + 1 - n, lane_for", of(K, K)),
     "second lone message": (
-        "OR EXISTS (SELECT FROM lone_before(",
-        "OR false AND EXISTS (SELECT FROM lone_before(",
+        "9223372036854775807, $4, $5)",
+        "9223372036854775807, $4, $5) WHERE false",
         then_comes(*LONE),
     ),
     "run ahead of a lone message": (

@@ -65,7 +65,7 @@ def test_a_counter_is_exact_under_kill_9_behind_pgbouncer(project, counting, dat
             sent += 60
             project.wait_for_notes(2 * sent - 90)
             os.kill(worker, signal.SIGSTOP)
-            repeats += bool(project.count("receipt WHERE relay.is_owed(route, seq)"))
+            repeats += bool(project.count("receipt, relay.owed_id(route, seq)"))
             os.kill(worker, signal.SIGKILL)
             project.wait_until_settled()
             project.wait_until(lambda worker=worker: worker not in project.worker_pids(host))
