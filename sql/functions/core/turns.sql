@@ -41,22 +41,15 @@ LANGUAGE sql STABLE AS $$
 $$;
 
 CREATE OR REPLACE FUNCTION {schema}.ticket_run() RETURNS trigger LANGUAGE plpgsql AS $$
-DECLARE
-    turn timestamptz := clock_timestamp();
 BEGIN
     IF NEW.due = {schema}.held() OR {schema}.is_suspect(NEW.suspicion) THEN
         RETURN NULL;
     END IF;
-    IF NEW.epoch <> OLD.epoch THEN -- the line keeps its place
-        turn := least(turn, (
-            SELECT due FROM {schema}.ticket
-            WHERE route = OLD.route AND epoch = OLD.epoch AND tenant = OLD.tenant AND priority = OLD.priority LIMIT 1));
-    END IF;
     INSERT INTO {schema}.ticket (route, epoch, priority, tenant, due)
-    VALUES (NEW.route, NEW.epoch, NEW.priority, NEW.tenant, greatest(NEW.due, turn));
+    VALUES (NEW.route, NEW.epoch, NEW.priority, NEW.tenant, greatest(NEW.due, clock_timestamp()));
     RETURN NULL;
 END $$;
-CREATE OR REPLACE TRIGGER ticket_run AFTER UPDATE OF worker, due, epoch, priority, tenant, suspicion ON {schema}.run
+CREATE OR REPLACE TRIGGER ticket_run AFTER UPDATE OF worker, due, priority, tenant, suspicion ON {schema}.run
     FOR EACH ROW WHEN (NEW.worker IS NULL AND (NEW.priority <> 0 OR NEW.tenant <> ''))
     EXECUTE FUNCTION {schema}.ticket_run();
 
@@ -146,7 +139,9 @@ CREATE OR REPLACE FUNCTION {schema}.take_turns(
 ) RETURNS {schema}.run[] LANGUAGE plpgsql AS $$
 DECLARE
     usual_most integer := its.definition ->> 'tenant_max_in_flight';
-    least_share integer := greatest(least(wanted / 16, 32), 1); -- smaller turns would cost more than their messages
+    -- Smaller turns would cost more than their messages.
+    least_share integer := greatest(least(wanted / 16, 32),
+        CASE WHEN depth > 1 AND usual_most IS NOT NULL THEN least(usual_most::bigint * depth, 64) END, 1);
     -- About one claim in ten goes first to a lower priority, if its work has been due for 10 s.
     helps_starved boolean := hashint8(new_token) % 10 = 0;
     moment timestamptz := clock_timestamp();

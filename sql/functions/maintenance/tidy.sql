@@ -19,11 +19,17 @@ BEGIN
             SELECT place FROM (SELECT lane FROM runs_of(its.id, its.epoch) ORDER BY lane) owed, LATERAL (
                 SELECT ctid AS place FROM run
                 WHERE route = its.id AND lane = owed.lane AND epoch = its.epoch FOR UPDATE) mine);
-        UPDATE run SET epoch = its.epoch + 1 WHERE ctid = ANY(places);
+        WITH renewed AS (UPDATE run SET epoch = its.epoch + 1 WHERE ctid = ANY(places) RETURNING *)
+        INSERT INTO ticket (route, epoch, priority, tenant, due)
+        SELECT its.id, its.epoch + 1, priority, tenant, greatest(min(due), least(clock_timestamp(), (
+            SELECT t.due FROM ticket t -- the line keeps its place
+            WHERE t.route = its.id AND t.epoch = its.epoch AND t.tenant = r.tenant AND t.priority = r.priority LIMIT 1)))
+        FROM renewed r WHERE worker IS NULL AND due < held() AND NOT is_suspect(suspicion) AND needs_ticket(priority, tenant)
+        GROUP BY priority, tenant;
         moved := moved + cardinality(places);
         EXIT WHEN NOT EXISTS (SELECT FROM runs_of(its.id, its.epoch));
     END LOOP;
-    DELETE FROM ticket WHERE route = its.id AND epoch = its.epoch; -- moving the runs has made new ones
+    DELETE FROM ticket WHERE route = its.id AND epoch = its.epoch;
     UPDATE route SET epoch = its.epoch + 1, epoch_seq = coalesce(pg_sequence_last_value('last_seq'), 0), epoch_at = now()
     WHERE id = its.id;
     RETURN moved;
