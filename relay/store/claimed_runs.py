@@ -1,7 +1,9 @@
 """What a worker holds of one route: which message may start next, and what to tell the database."""
 
 import threading
+from bisect import bisect_left
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from relay.failures import Verdict
@@ -63,6 +65,17 @@ class ClaimedRun:
     done: int = 0
     """How many have left since the last settle."""
     outcomes: tuple[Outcome, ...] = ()
+    is_stale: bool = False
+    """It was claimed too long ago for any more of it to start."""
+    unrecorded: Sequence[int] = ()
+    """Of a range with a width, the seqs that the database still has in it."""
+    started_before: int = 0
+    """Of such a range, its `through` when progress was last recorded."""
+
+    @property
+    def is_whole(self) -> bool:
+        """False if some of a range's messages are to be handed back."""
+        return bool(self.todo) or self.through == self.lane
 
     def stop_at_missing_payload(self) -> None:
         """Hands back the rest of a new claim. Once such a message is first, it becomes a dead letter.
@@ -101,6 +114,8 @@ class ClaimedRuns:
         self.runs.update(dict.fromkeys(runs))
         for run in runs:
             (self.ready if run.todo else self.closed).append(run)
+            if run.width and run.lane >= 0:
+                run.unrecorded = [message.seq for message in reversed(run.todo)]
         if any(run.todo[-1].priority for run in self.ready):
             self.ready = deque(sorted(self.ready, key=lambda run: -run.todo[-1].priority))
 
@@ -179,11 +194,12 @@ class ClaimedRuns:
 
     def hand_back(self, claimed_before: float = float("inf")) -> None:
         """Gives up the messages that have not started, for whichever worker can start them."""
-        stale = [run for run in self.runs if run.todo and run.claimed_at < claimed_before]
+        stale = [run for run in self.runs if not run.is_stale and run.claimed_at < claimed_before]
         for run in stale:
-            run.todo.clear()
-            if not run.flying:
+            if run.todo and not run.flying:
                 self.closed.append(run)
+            run.todo.clear()
+            run.is_stale = True
         if stale:
             self.ready = deque(run for run in self.ready if run.todo)
 
@@ -207,10 +223,30 @@ class ClaimedRuns:
         for run in [run for run in self.runs if run.done]:
             if run.lane < 0:
                 self._report(settlement, run, len(run.todo) + run.flying)
-            elif run.width and run.done == run.flying and (run.todo or run.through == run.lane):
-                continue  # nothing has finished or been handed back, so there is nothing to record
+            elif run.width:
+                self._report_limited(settlement, run, running.get(run, []))
+            elif run.done == run.flying and run.is_whole and not run.is_stale:
+                continue  # nothing has finished, and a split would make a run of each message
             elif not (run.done == 1 and run.through == run.lane and run.flying):  # else it is alone already
                 self._split(settlement, run, running.get(run, []))
+
+    def _report_limited(self, settlement: Settlement, run: ClaimedRun, running: list[Message]) -> None:
+        """Records a range up to its first running message, since a split would end its claim.
+
+        If that message is still running at the next report, and something waits for it, the range is split.
+        """
+        first = running[0].seq if running else run.through + 1
+        done = bisect_left(run.unrecorded, first)
+        is_slow, run.started_before = first <= run.started_before, run.through
+        was_overtaken = run.done > done + run.flying
+        has_idle_width = not run.todo and run.flying < run.width
+        if run.outcomes or not run.is_whole or (is_slow and (was_overtaken or has_idle_width)):
+            run.unrecorded = run.unrecorded[run.done :]
+            self._split(settlement, run, running)
+        elif done:
+            through, run.unrecorded = run.unrecorded[done - 1], run.unrecorded[done:]
+            settlement.runs.append((self.route, run.lane, run.token, through, done, len(run.unrecorded)))
+            run.token, run.done = settlement.token, run.done - done
 
     def _split(self, settlement: Settlement, run: ClaimedRun, running: list[Message]) -> None:
         """Each running message of a range becomes a run of its own, so that it holds back no other."""

@@ -16,6 +16,7 @@ MOST_AN_INTAKE = 16384
 MOST_AN_INTAKE_BESIDE_WORK = 8192
 """A worker records nothing until its intake is over."""
 SHORTEST_HORIZON = 0.08
+MOST_ROUNDS = 8
 
 
 class RouteState(NamedTuple):
@@ -37,6 +38,7 @@ class RouteState(NamedTuple):
     bytes_held: int = 0
     allowed: int | None = None
     """While the route is held back, how many may start now."""
+    limits_tenants: bool = False
 
 
 class OutboxState(NamedTuple):
@@ -70,7 +72,7 @@ def next_claim(routes: Sequence[RouteState], outbox: OutboxState, horizon: float
     asks, is_starved = [], False
     for route in routes:
         if (route.may_have_work or (intake and not can_wait)) and (n := wanted(route, horizon, all_bytes)):
-            asks.append(Ask(route.route, n, _spread(route)))
+            asks.append(Ask(route.route, n, _spread(route, n, horizon)))
             is_starved |= not route.startable
     if intake and (is_starved or not can_wait):
         return Plan(asks, size, patient)
@@ -90,9 +92,12 @@ def wanted(route: RouteState, horizon: float, all_bytes: int = 0) -> int:
     return min(route.free_slots + ahead - route.startable, route.free_slots + MOST_AHEAD // 2, a_read or 1)
 
 
-def _spread(route: RouteState) -> int:
+def _spread(route: RouteState, wanted: int, horizon: float) -> int:
     """Over how many keys. Fewer, with more of each, cost the database less, but no slot must go empty."""
-    return max(route.slots - route.in_flight, route.slots // 2, 1)
+    spread = max(route.slots - route.in_flight, route.slots // 2, 1)
+    # A limited tenant cannot fill the slots anyway, so it gives as many rounds as will start in time.
+    rounds = min(int(2 * route.rate * horizon / max(route.in_flight, MOST_ROUNDS)), MOST_ROUNDS)
+    return min(spread, max(wanted // rounds, 1)) if route.limits_tenants and rounds > 1 else spread
 
 
 def next_intake_size(size: int, taken: int, more: bool, seconds: float, deadline: float) -> int:

@@ -73,6 +73,7 @@ class RouteWork:
                 self._message_bytes,
                 self.bytes_held if holding else 0,
                 self.health.allowed(now),
+                self.options.tenant_max_in_flight is not None,
             )
 
     def weigh(self) -> None:

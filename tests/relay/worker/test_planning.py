@@ -33,6 +33,17 @@ horizons = st.floats(0.08, 0.5)
 QUIET = OutboxState(1024, may_have_work=False)
 
 
+def test_a_limited_tenant_gives_several_rounds_only_if_they_will_start_in_time():
+    def rounds(in_flight, seconds_each):
+        route = RouteState(
+            1, 5000, 256, in_flight=in_flight, rate=in_flight / seconds_each, limits_tenants=True
+        )
+        [ask] = next_claim([route], OutboxState(64), 0.08).asks
+        return max(ask.wanted // ask.slots, 1)
+
+    assert [rounds(200, seconds) for seconds in (0.001, 0.05, 0.3)] == [8, 3, 1]
+
+
 @given(workers, outboxes, horizons)
 def test_a_claim_is_no_more_than_can_start_soon_and_fits_in_memory(routes, outbox, horizon):
     for ask in (next_claim(routes, outbox, horizon) or Plan([])).asks:

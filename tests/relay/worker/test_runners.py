@@ -216,6 +216,53 @@ async def test_a_limited_run_has_no_more_in_flight_than_its_width(bench):
     assert len(seen) == 32
 
 
+async def test_a_range_of_which_nothing_has_finished_is_split_only_once_it_is_stale(bench):
+    go = asyncio.Event()
+
+    async def handler(message):
+        await go.wait()
+
+    route = bench(handler)
+    route.give(1, 2, 3)
+    await route.until(lambda: len(route.claimed.flying) == 3)
+    route.claimed.report(settlement := Settlement(3), progress=True)
+    assert not settlement.runs
+    route.claimed.hand_back()
+    route.claimed.report(settlement, progress=True)
+    assert [outcome.running for outcome in settlement.outcomes] == [True] * 3
+    go.set()
+    await route.outcomes()
+
+
+@pytest.mark.parametrize(
+    ("count", "finishing", "first_report", "running_alone"),
+    [
+        (10, [1, 2, 4], (2, 2, 8), [3, 5, 6]),  # 4 must not stay unrecorded
+        (3, [1, 2], (2, 2, 1), [3]),  # 3 must not keep the whole width
+        (10, [1, 2], (2, 2, 8), []),  # nothing waits
+    ],
+)
+async def test_a_limited_range_is_split_only_once_a_slow_message_is_in_the_way(
+    bench, count, finishing, first_report, running_alone
+):
+    go = asyncio.Event()
+
+    async def handler(message):
+        if message.seq not in finishing:
+            await go.wait()
+
+    route = bench(handler)
+    route.give(*range(count), width=3)
+    await route.until(lambda: len(route.claimed.flying) == min(3, count - len(finishing)))
+    route.claimed.report(first := Settlement(3), progress=True)
+    assert ([run[3:] for run in first.runs], first.outcomes) == ([first_report], [])
+    route.claimed.report(second := Settlement(4), progress=True)
+    assert [outcome.seq for outcome in second.outcomes if outcome.running] == running_alone
+    assert [run[2:5] for run in second.runs] == [(3, seq, seq - 2) for seq in running_alone[-1:]]
+    go.set()
+    await route.outcomes()
+
+
 async def test_a_message_that_is_never_reported_takes_one_slot_and_stalls_no_other(bench):
     mended = asyncio.Event()
 
