@@ -1,6 +1,6 @@
 """All that a destination implements. Order, retries, deadlines and back-off are the relay's work."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -50,6 +50,9 @@ class Destination:
         self.name = name
         self.route = route
         self.options = options
+
+    def expect(self, messages: Iterable[Message]) -> None:
+        """Is shown the first message of each run just claimed, to begin fetching what it will need."""
 
     async def send(self, message: Message) -> object:
         raise NotImplementedError

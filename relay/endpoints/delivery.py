@@ -2,6 +2,7 @@
 
 import random
 import re
+from collections.abc import Iterable
 from http import HTTPStatus
 from time import monotonic
 
@@ -62,13 +63,18 @@ class Delivery(Destination):
             look_up=Resolver(),
         )
 
+    def expect(self, messages: Iterable[Message]) -> None:
+        for copy in messages:
+            if is_id(id := copy.tenant or ""):
+                self._directory.expect(id, copy)
+
     async def send(self, message: Message) -> None:
         headers, began = message.headers.copy(), monotonic()
         key = headers.pop("relay-key", None)
         id = headers.pop("tenant", None) or (message.key or "").removeprefix("endpoint:")
         endpoint = self._directory.if_fresh(id, message, began)
         if endpoint is None or endpoint.prepared is None:
-            endpoint, began = await self._find(id), monotonic()
+            endpoint, began = await self._find(id, message), monotonic()
         prepared = endpoint.prepared
         body, status, error, reply = message.body, None, None, None
         try:
@@ -119,15 +125,15 @@ class Delivery(Destination):
             self._directory.close()
             self._link.close()
 
-    async def _find(self, tenant: str) -> Endpoint:
+    async def _find(self, tenant: str, copy: Message) -> Endpoint:
         """Returns it only if a request may go now."""
         id, _, test = tenant.partition(":")
         if not is_id(id):
             raise Reject("it is no endpoint's copy. Was this route's name once another route's?")
-        endpoint = await self._directory.look_up(id)
+        endpoint = await self._directory.look_up(id, copy)
         if endpoint and not endpoint.sealed[0]:
             await self._directory.give_secret(id, self._keyring().seal(id, new_secret()))
-            endpoint = await self._directory.look_up(id)
+            endpoint = await self._directory.look_up(id, copy)
         if endpoint is None:
             raise Cancelled(f"endpoint {id} was removed")
         wait = endpoint.health.held_until - monotonic()

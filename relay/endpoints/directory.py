@@ -61,19 +61,23 @@ class Directory:
     def __init__(self, link: Link) -> None:
         self.link = link
         self._known: dict[str, Endpoint] = {}
-        self._look_ups = Batcher[None](self._look_up)
-        self._secrets = Batcher[bytes](self._give_secrets)
-        self._reports = Batcher[Endpoint](self._report)
+        self._look_ups = Batcher[Message, str](self._look_up)
+        self._secrets = Batcher[str, bytes](self._give_secrets)
+        self._reports = Batcher[str, Endpoint](self._report)
 
     def if_fresh(self, id: str, copy: Message, now: float) -> Endpoint | None:
-        """Only ever an enabled endpoint that is doing well."""
+        """Only ever an enabled endpoint that has its secret and is doing well."""
         found = self._known.get(id)
         if found and now < found.fresh_until and copy.seq <= found.fresh_upto and copy.attempt == 1:
             return found
         return None
 
-    async def look_up(self, id: str) -> Endpoint | None:
-        await self._look_ups.add(id, None)
+    def expect(self, id: str, copy: Message) -> None:
+        """Begins the look-up that the copy will need."""
+        self._look_ups.add_without_waiting(copy, id)
+
+    async def look_up(self, id: str, copy: Message) -> Endpoint | None:
+        await self._look_ups.add(copy, id)
         return self._known.get(id)
 
     async def give_secret(self, id: str, sealed: bytes) -> None:
@@ -99,8 +103,12 @@ class Directory:
             batcher.close()
         self.link.close()
 
-    async def _look_up(self, asked: dict[str, None]) -> None:
+    async def _look_up(self, wanted: dict[Message, str]) -> None:
         began = monotonic()
+        # The look-up before this one may have answered some of them.
+        asked = {id for copy, id in wanted.items() if not self.if_fresh(id, copy, began + FRESH_FOR / 2)}
+        if not asked:
+            return
         rows = await self.link.run("endpoints_look_up", list(asked))
         before = {id: self._known.pop(id, None) for id in asked}
         for id in list(self._known)[: MOST_KNOWN // 2] if len(self._known) > MOST_KNOWN else ():
@@ -138,4 +146,4 @@ def _refresh(endpoint: Endpoint, facts: list[Any], began: float) -> None:
         health.strikes *= failing
     health.held_until = max(began + held_for if held_for > 0 else 0.0, endpoint.unreported_hold)
     is_well = not (endpoint.disabled or endpoint.unreported or health.failing or health.held_until > began)
-    endpoint.fresh_until = began + FRESH_FOR if is_well else 0.0
+    endpoint.fresh_until = began + FRESH_FOR if is_well and sealed[0] else 0.0

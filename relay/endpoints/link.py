@@ -15,6 +15,7 @@ from relay.store.database import Database, Row
 
 log = logging.getLogger("relay")
 
+K = TypeVar("K")
 T = TypeVar("T")
 COMPLAIN_EVERY = 10.0
 
@@ -69,22 +70,25 @@ class Link:
                 await database.briefly("endpoints_report_problem", self._subject, redact(cause), fix)
 
 
-class Batcher(Generic[T]):
+class Batcher(Generic[K, T]):
     """Calls `work` once for all that was added since its last call began, with the latest for each name."""
 
-    def __init__(self, work: Callable[[dict[str, T]], Awaitable[None]]) -> None:
+    def __init__(self, work: Callable[[dict[K, T]], Awaitable[None]]) -> None:
         self._work = work
-        self._items: dict[str, T] = {}
+        self._items: dict[K, T] = {}
         self._waiting: list[asyncio.Future[None]] = []
         self._task: asyncio.Task[None] | None = None
 
-    def add(self, name: str, item: T) -> asyncio.Future[None]:
+    def add(self, name: K, item: T) -> asyncio.Future[None]:
         """The result is ready once a call that has the item is over."""
-        self._items[name] = item
+        self.add_without_waiting(name, item)
         self._waiting.append(done := asyncio.get_running_loop().create_future())
+        return done
+
+    def add_without_waiting(self, name: K, item: T) -> None:
+        self._items[name] = item
         if self._task is None or self._task.done():
             self._task = asyncio.create_task(self._run())
-        return done
 
     def close(self) -> None:
         if self._task:

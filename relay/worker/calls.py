@@ -1,12 +1,13 @@
 """Turns a route's target into the one function that its runners call."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
 from pool import Scopes, is_async
 from relay.destination import Destination
+from relay.message import Message
 from relay.routing.routes import Route
 from relay.worker.soft_timeout import with_soft_timeout
 
@@ -20,6 +21,7 @@ class Call:
     on_threads: bool = False
     sends: bool = False
     """Whether it is a destination's, and not a handler's."""
+    expect: Callable[[Iterable[Message]], None] | None = None
 
 
 def call_for(route: Route, scopes: Scopes) -> Call:
@@ -45,5 +47,7 @@ def _bare_call(route: Route, scopes: Scopes) -> Call:
         bound = handler.bind(scopes)
         return Call(bound, target.batch, on_threads=not is_async(bound))
     if target.batch_size > 1:
-        return Call(target.send_batch, target.batch_size, target.keeps_order, sends=True)
-    return Call(target.send, sends=True)
+        return Call(
+            target.send_batch, target.batch_size, target.keeps_order, sends=True, expect=target.expect
+        )
+    return Call(target.send, sends=True, expect=target.expect)

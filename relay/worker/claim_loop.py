@@ -241,6 +241,7 @@ class ClaimLoop:
             count = runners.work.receive(runs, now)
             if self._retiring.is_set():
                 runners.work.claimed.hand_back()
+        runners.expect(runs)
         runners.staff()
         runners.work.may_have_work |= count * 2 >= ask.wanted
         self._worked_at = now
@@ -260,7 +261,9 @@ class ClaimLoop:
             work = runners.work
             if work.claimed.ready and work.may_have_work:
                 seconds = min(seconds, self._horizon / 4)
-            elif work.claimed.runs or self._context.worker.spare:
+            elif work.claimed.runs:
+                seconds = min(seconds, self._recorded_at + RECORD_EVERY - monotonic())
+            elif self._context.worker.spare:
                 seconds = min(seconds, RECORD_EVERY)
         timer = None if seconds == math.inf else self._loop.call_later(max(seconds, 0.001), self.nudge)
         await self._nudged.wait()

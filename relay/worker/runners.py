@@ -10,6 +10,7 @@ from types import FrameType, TracebackType
 from pool import Slots, WatchedTime
 from relay.failures import Verdict, backoff
 from relay.message import Message
+from relay.store.claimed_runs import ClaimedRun
 from relay.worker.calls import Call
 from relay.worker.context import WorkerContext
 from relay.worker.route_work import RouteWork, results_of
@@ -75,6 +76,10 @@ class Runners:
             self.work.claimed.route = route_id
             self._marks = self._context.worker.reserve(self.work.slots, route_id)
         self.staff()
+
+    def expect(self, runs: Sequence[ClaimedRun]) -> None:
+        if self._call.expect:
+            self._call.expect(run.todo[-1] for run in runs if run.todo)
 
     def staff(self) -> None:
         """Starts runners for the messages that are ready."""
