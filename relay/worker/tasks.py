@@ -6,6 +6,7 @@ watches every deadline.
 """
 
 import asyncio
+import math
 from contextvars import Context, copy_context
 from time import monotonic
 
@@ -18,6 +19,8 @@ from relay.worker.runners import Runner, Runners
 
 SLICE = 0.002
 """How long handlers that never wait may keep the loop."""
+OVERRUN = 0.01
+"""How much longer runners whose replies came together may keep it, to spare each a second wait."""
 LONG_BLOCK = 0.02
 MOST_WAITING = 128
 """Runners that may wait for the next slice. Any more leave, since waking them all would be for nothing."""
@@ -31,11 +34,13 @@ class TaskRunners(Runners):
         """0.0 until a message starts in this turn of the loop."""
         self._gate: asyncio.Event | None = None
         self._waiting = 0
+        self._is_busy = False
+        """Whether the latest slice was used up, so that many more runners would only wait."""
 
     def staff(self) -> None:
         if self._gate is None and self._may_start():
             room = min(len(self._free_slots), len(self.work.claimed.ready) * 8, MOST_WAITING)
-            for _ in range(min(len(self.active) or 1, room)):
+            for _ in range(min(1 if self._is_busy else len(self.active) or 1, room)):
                 runner = self._enlist()
                 runner.task = self._loop.create_task(self._run(runner), context=self._variables.copy())
 
@@ -61,14 +66,18 @@ class TaskRunners(Runners):
         take, acknowledge = claimed.take, claimed.acknowledge
         deadlines, tags, slot = self._marks.deadlines, self._marks.tags, runner.slot
         took, delivered = self._meter.durations.append, self._meter.enqueued.append
-        now = monotonic()
+        began, now = math.inf, monotonic()  # of its last message, if it has had one since it last yielded
         while claimed.ready:
             if now > self._slice_end and not self._begin_slice(now):
-                deadlines[slot] = 0.0
-                if not await self._yield_loop(now):
-                    return
-                now = monotonic()
-                continue
+                self._is_busy = True
+                has_waited = began < self._slice_end - SLICE
+                if not has_waited or now > self._slice_end + OVERRUN:
+                    deadlines[slot] = 0.0
+                    is_surplus = began == math.inf and now <= self._slice_end + LONG_BLOCK
+                    if is_surplus or not await self._yield_loop(now):
+                        return
+                    began, now = math.inf, monotonic()
+                    continue
             runner.message = message = take()
             if message.expires <= now:
                 claimed.expire(message)
@@ -118,7 +127,7 @@ class TaskRunners(Runners):
     def _begin_slice(self, now: float) -> bool:
         if self._slice_end or self._gate or now >= self._context.lease():
             return False
-        self._slice_end = now + SLICE
+        self._slice_end, self._is_busy = now + SLICE, False
         self._loop.call_soon(self._end_slice, context=self._variables)
         return True
 
