@@ -60,8 +60,8 @@ def source(setting):
 def reply_is_read_on(size):
     async def receive():
         link = Connection()
-        link.connection_made(mock.Mock())
-        status = link.request(b"")
+        link.connection_made(mock.Mock(is_closing=lambda: False))
+        link.request(b"", status := asyncio.Future())
         link.data_received(b"HTTP/1.1 200 OK\r\nx: ".ljust(size, b"x"))
         return not (status.done() and status.exception())
 

@@ -82,8 +82,9 @@ def health_request(text):
 def http_reply(text):
     async def receive():
         link = Connection()
-        link.connection_made(mock.Mock(get_write_buffer_size=lambda: 0))
-        status, data = link.request(b""), raw(text)
+        link.connection_made(mock.Mock(get_write_buffer_size=lambda: 0, is_closing=lambda: False))
+        status, data = asyncio.Future(), raw(text)
+        link.request(b"", status)
         for start in range(0, len(data), 7):
             if link.open:
                 link.data_received(data[start : start + 7])

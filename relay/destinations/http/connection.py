@@ -8,6 +8,7 @@ from httptools import HttpParserError, HttpParserUpgrade
 from relay.destinations.http.reply import Reply, lenient_parser
 
 MAX_REPLY_BYTES = 64 * 1024
+NO_REPLY = "the connection closed without a reply"
 
 Request = bytes | tuple[bytes, bytes]
 """A large body stays apart from the head, since joining them would copy it."""
@@ -26,20 +27,22 @@ class Connection(asyncio.Protocol):
         self.open = True
         self.used_lately = True
         self.received = b""
-        self._loop = asyncio.get_running_loop()
+        self.loop = asyncio.get_running_loop()
         self._parser = lenient_parser(self)
         self._status: asyncio.Future[int] | None = None
 
-    def request(self, data: Request) -> asyncio.Future[int]:
-        """The status of the reply, once it is complete. `received` then holds its bytes."""
+    def request(self, data: Request, status: asyncio.Future[int]) -> None:
+        """`status` gets that of the reply, once it is complete. `received` then holds its bytes."""
+        if not self.open or self._transport.is_closing():
+            status.set_exception(Dropped(NO_REPLY))
+            return
         self.used_lately = True
         self.received = b""
-        status = self._status = self._loop.create_future()
+        self._status = status
         if isinstance(data, bytes):
             self._transport.write(data)
         else:
             self._transport.writelines(data)
-        return status
 
     def abort(self) -> None:
         self.open = False
@@ -61,7 +64,7 @@ class Connection(asyncio.Protocol):
         self.connection_lost(None)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        error = (HttpError if self.received else Dropped)("the connection closed without a reply")
+        error = (HttpError if self.received else Dropped)(NO_REPLY)
         error.__cause__ = exc
         self.cut_short(error)
 

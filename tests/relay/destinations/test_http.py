@@ -11,7 +11,7 @@ from ipaddress import ip_address
 import pytest
 
 from relay.destinations.http import HttpClient, HttpError, Origin, Reply, Url
-from relay.destinations.http.connection import MAX_REPLY_BYTES
+from relay.destinations.http.connection import MAX_REPLY_BYTES, Connection, Dropped
 from relay.destinations.network import TlsOptions
 from relay.errors import Unreachable
 from tests.support.brokers import HOST, Certificates
@@ -132,6 +132,26 @@ def test_a_kept_connection_that_the_server_drops_costs_no_attempt(receiver):
     answers = iter([reply(200), None, reply(201)])
     receiver.answer = lambda request: next(answers)
     assert statuses(receiver.url, 2) == [200, 201]
+
+
+def test_a_request_that_is_cancelled_before_it_is_written_is_never_sent(receiver):
+    async def work(post):
+        await asyncio.gather(post(receiver.url), post(receiver.url))
+        tasks = [asyncio.create_task(post(f"{receiver.url}/{name}")) for name in ("cancelled", "kept")]
+        asyncio.get_running_loop().call_soon(tasks[0].cancel)
+        assert (await tasks[1])[0] == 200
+        await until(lambda: receiver.open_connections() == 1)
+
+    run(work)
+    assert [request.path for request in receiver.requests] == ["/", "/", "/kept"]
+
+
+async def test_a_reply_that_comes_before_its_request_is_written_acknowledges_nothing(receiver):
+    _, connection = await asyncio.get_running_loop().create_connection(Connection, HOST, receiver.port)
+    connection.data_received(reply(200))
+    connection.request(b"POST / HTTP/1.1\r\n\r\n", status := asyncio.Future())
+    with pytest.raises(Dropped):
+        await status
 
 
 @pytest.mark.parametrize(
