@@ -2,6 +2,7 @@
 
 import asyncio
 from time import monotonic
+from typing import Any
 
 import orjson
 
@@ -17,17 +18,19 @@ Details = tuple[str | None, str | None, str | None]
 """The error, the message's key, and the start of the reply."""
 Attempt = tuple[str, str, str, int, float, float, int | None, Details | None]
 """The endpoint, the message's id and topic, the attempt's number, its start and end, and the status."""
+FIELDS = 8
 
 
 class Attempts:
     def __init__(self, link: Link) -> None:
         self._link = link
-        self._unrecorded: list[Attempt] = []
+        self._unrecorded: list[Any] = []
+        """Attempts' fields end to end. A tuple for each would keep the garbage collector busy."""
         self._recording: asyncio.Task[None] | None = None
         self._closing = False
 
     def add(self, attempt: Attempt) -> None:
-        self._unrecorded.append(attempt)
+        self._unrecorded += attempt
         if self._recording is None:
             self._recording = asyncio.create_task(self._keep_recording())
 
@@ -42,36 +45,36 @@ class Attempts:
     async def _keep_recording(self) -> None:
         try:
             while self._unrecorded:
-                await asyncio.sleep(RECORD_EVERY if len(self._unrecorded) < STEP else 0)
+                await asyncio.sleep(RECORD_EVERY if len(self._unrecorded) < STEP * FIELDS else 0)
                 try:
-                    await self._record(self._unrecorded[:STEP])
+                    await self._record(self._unrecorded[: STEP * FIELDS])
                 except Unreachable as error:
                     if self._closing:
                         return
-                    if len(self._unrecorded) > MOST_UNRECORDED:
-                        del self._unrecorded[:-MOST_UNRECORDED]
+                    if len(self._unrecorded) > MOST_UNRECORDED * FIELDS:
+                        del self._unrecorded[: -MOST_UNRECORDED * FIELDS]
                         cause = f"Attempts are going unrecorded: {error}"
                         await self._link.complain(cause, "End whatever locks the table endpoint_attempt.")
                     await asyncio.sleep(RECORD_EVERY)
         finally:
             self._recording = None
 
-    async def _record(self, attempts: list[Attempt]) -> None:
-        endpoints, ids, topics, numbers, starts, ends, statuses, details = map(
-            list, zip(*attempts, strict=True)
+    async def _record(self, fields: list[Any]) -> None:
+        endpoints, ids, topics, numbers, starts, ends, statuses, details = (
+            fields[nth::FIELDS] for nth in range(FIELDS)
         )
         now = monotonic()
-        agos = [now - start for start in starts]
-        seconds = [round(end - start, 6) for start, end in zip(starts, ends, strict=True)]
+        agos = [int((now - start) * 1e6) for start in starts]
+        lengths = [int((end - start) * 1e6) for start, end in zip(starts, ends, strict=True)]
         columns = (
             endpoints,
             ids,
             orjson.dumps(topics),
             numbers,
             agos,
-            seconds,
+            lengths,
             statuses,
             orjson.dumps(details),
         )
         await self._link.run("endpoints_record", *columns, briefly=True)
-        del self._unrecorded[: len(attempts)]
+        del self._unrecorded[: len(fields)]

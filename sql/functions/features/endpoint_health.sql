@@ -1,20 +1,20 @@
 -- What workers say of endpoints, and what follows from it. Nothing here waits for an endpoint's row, since
 -- an application's open transaction may hold it.
 
--- The arrays describe one attempt each. `details` has the error, key and reply of those that have any.
+-- The arrays describe one attempt each, with times in microseconds. `details` has the error, key and reply of those that have any.
 CREATE OR REPLACE FUNCTION {schema}.record_attempts(
-    endpoints uuid[], message_ids uuid[], topics json, attempts integer[], agos float8[], durations float8[],
+    endpoints uuid[], message_ids uuid[], topics json, attempts integer[], agos bigint[], durations bigint[],
     statuses integer[], details jsonb
 ) RETURNS void LANGUAGE plpgsql {pinned} AS $$
 DECLARE
     moment timestamptz := clock_timestamp();
 BEGIN
     INSERT INTO endpoint_attempt (endpoint, at, message_id, topic, attempt, seconds, status, error, key_hash, reply)
-    SELECT endpoint, moment - ago * interval '1 s', message_id, topic, attempt, seconds, status,
+    SELECT endpoint, moment - ago * interval '1 microsecond', message_id, topic, attempt, duration / 1e6::float8, status,
         detail ->> 0, hashtextextended((detail ->> 1) COLLATE "C", 0), detail ->> 2
     FROM (
         SELECT unnest(endpoints) AS endpoint, unnest(message_ids) AS message_id, json_array_elements_text(topics) AS topic,
-            unnest(attempts) AS attempt, unnest(agos) AS ago, unnest(durations) AS seconds, unnest(statuses) AS status,
+            unnest(attempts) AS attempt, unnest(agos) AS ago, unnest(durations) AS duration, unnest(statuses) AS status,
             jsonb_array_elements(details) AS detail
     ) made;
 END $$;
