@@ -1,10 +1,12 @@
 """Delivery to customers' endpoints, each of which has a port of its own on loopback.
 
-    python benchmarks/endpoints.py [hanging] [drain] [slow] [--bytes 250] [--keys 1000]
+    python benchmarks/endpoints.py [hanging] [drain] [beside] [slow] [--bytes 250] [--keys 1000] [--https]
 
 hanging  5,000 tenants with an endpoint each get 500 messages a second. 500 of the endpoints hang, and have a
          request stuck before the clock starts. Latency runs from a message's INSERT to its arrival.
-drain    One tenant's 500 endpoints get 400 messages, from the INSERT to the last arrival.
+drain    500 endpoints get 400 messages each, from the INSERT to the last arrival. They are one tenant's,
+         unless --tenants says otherwise.
+beside   A small tenant sends ten messages a second during that drain.
 slow     One endpoint with max_in_flight = 32 takes 300 ms to answer.
 
 Exits 1 if a message is missing or a goal is missed.
@@ -16,6 +18,7 @@ import multiprocessing
 import os
 import random
 import resource
+import ssl
 import subprocess
 import sys
 import tempfile
@@ -26,6 +29,7 @@ from pathlib import Path
 
 import psutil
 import psycopg
+import trustme
 import uvloop
 
 from relay.embedded import EmbeddedPostgres
@@ -39,6 +43,7 @@ topics = ["order.*"]
 to = "endpoints:"
 encryption_key = "{KEY}"
 allow_networks = ["127.0.0.1"]
+ca_file = "ca.pem"
 """
 SERVER = {"shared_buffers": "512MB", "min_wal_size": "1GB", "fsync": "on", "synchronous_commit": "on"}
 SEND = """INSERT INTO relay.outbox (topic, key, headers, payload)
@@ -65,18 +70,22 @@ class Receiver(asyncio.Protocol):
                 asyncio.get_running_loop().call_later(self.delay, self.transport.write, ANSWER)
 
 
-def serve(pipe, delays):
+def serve(pipe, delays, certificate):
     """Sends its ports. Answers each "count" with the requests stuck and answered, and then the arrivals."""
 
     async def run():
         loop, stuck, answered = asyncio.get_running_loop(), [], []
         kinds = [partial(Receiver, stuck if delay is None else answered, delay) for delay in delays]
-        servers = [await loop.create_server(kind, "127.0.0.1", 0) for kind in kinds]
+        servers = [await loop.create_server(kind, "127.0.0.1", 0, ssl=tls) for kind in kinds]
         pipe.send([server.sockets[0].getsockname()[1] for server in servers])
         while await asyncio.to_thread(pipe.recv) == "count":
             pipe.send((len(stuck), len(answered)))
         pipe.send(answered)
 
+    tls = certificate and ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    if tls:
+        with trustme.Blob(certificate).tempfile() as path:
+            tls.load_cert_chain(path)
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 50_000), hard))
     uvloop.run(run())
@@ -96,11 +105,14 @@ class Trial:
             SEND, [tenant, f'{{"filler": "{self._filler}", "sent": {time.monotonic():20.6f}}}', keys]
         )
 
+    def counts(self):
+        self.pipe.send("count")
+        return self.pipe.recv()
+
     def wait_for(self, *, stuck=0, answered=0):
         give_up_at = time.monotonic() + 120
         while time.monotonic() < give_up_at:
-            self.pipe.send("count")
-            counts = self.pipe.recv()
+            counts = self.counts()
             if counts[0] >= stuck and counts[1] >= answered:
                 return
             time.sleep(0.05)
@@ -120,22 +132,27 @@ class Trial:
 @contextmanager
 def trial(options, delays, tenants, max_in_flight=None):
     pipe, far_end = multiprocessing.Pipe()
-    receiver = multiprocessing.Process(target=serve, args=(far_end, delays), daemon=True)
+    authority, scheme = trustme.CA(), "https" if options.https else "http"
+    certificate = authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.bytes()
+    arguments = far_end, delays, certificate if options.https else None
+    receiver = multiprocessing.Process(target=serve, args=arguments, daemon=True)
     receiver.start()
     far_end.close()
     ports, keyring = pipe.recv(), Keyring([KEY])
     with tempfile.TemporaryDirectory() as folder, EmbeddedPostgres(settings=SERVER) as server:
         Path(folder, "relay.toml").write_text(SETTINGS)
+        authority.cert_pem.write_to_path(Path(folder, "ca.pem"))
         environment = os.environ | {"DATABASE_URL": server.url, "RELAY_LOG__LEVEL": "error"}
         subprocess.run([*RELAY, "migrate"], cwd=folder, env=environment, check=True, capture_output=True)
         with psycopg.connect(server.url, autocommit=True) as db:
             ids = [id for (id,) in db.execute("SELECT gen_random_uuid() FROM unnest(%s::integer[])", [ports])]
             db.execute(
                 "INSERT INTO relay.endpoint (route, max_in_flight, id, tenant, sealed_secret, url)"
-                " SELECT 'customers', %s, id, tenant, secret, 'http://127.0.0.1:' || port"
+                " SELECT 'customers', %s, id, tenant, secret, %s || '://127.0.0.1:' || port"
                 " FROM unnest(%s::uuid[], %s::text[], %s::bytea[], %s::int[]) e(id, tenant, secret, port)",
                 [
                     max_in_flight,
+                    scheme,
                     ids,
                     list(map(str, tenants)),
                     [keyring.seal(id, new_secret()) for id in ids],
@@ -181,9 +198,11 @@ def hanging(options):
 def drain(options):
     endpoints = options.endpoints or 500
     copies = endpoints * options.messages
-    with trial(options, [0] * endpoints, ["acme"] * endpoints) as run:
+    tenants = [nth % options.tenants for nth in range(endpoints)]
+    with trial(options, [options.reply_ms / 1000] * endpoints, tenants) as run:
         before, began = run.cpu_seconds(), time.monotonic()
-        run.send("acme", options.messages)
+        for tenant in range(options.tenants):
+            run.send(tenant, options.messages)
         run.wait_for(answered=copies)
         costs = [
             f"{name} {(used - before[name]) / copies * 1e6:.0f}" for name, used in run.cpu_seconds().items()
@@ -191,6 +210,23 @@ def drain(options):
         rate = copies / (run.arrivals()[-1][1] - began)
     print(f"{copies:,} copies to {endpoints:,} endpoints: {rate:,.0f} a second; µs each: {', '.join(costs)}")
     return rate >= 20_000
+
+
+def beside(options):
+    endpoints = options.endpoints or 500
+    copies = endpoints * options.messages
+    with trial(options, [0] * (endpoints + 1), ["large"] * endpoints + ["small"]) as run:
+        run.send("large", options.messages)
+        began, sent = time.monotonic(), 0
+        while run.counts()[1] < copies and time.monotonic() < began + 120:
+            run.send("small")
+            sent += 1
+            time.sleep(0.1)
+        run.wait_for(answered=copies + sent)
+        waits = sorted(arrived - at for at, arrived in run.arrivals() if at > began)
+    p50, most = waits[len(waits) // 2], waits[-1]
+    print(f"A small tenant beside the drain waited p50 {p50:.2f} s, at most {most:.2f} s")
+    return most < 2
 
 
 def slow(options, at_once=32, latency=0.3):
@@ -204,10 +240,13 @@ def slow(options, at_once=32, latency=0.3):
 
 
 def main():
-    scenarios = {scenario.__name__: scenario for scenario in (hanging, drain, slow)}
+    scenarios = {scenario.__name__: scenario for scenario in (hanging, drain, beside, slow)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("scenarios", nargs="*", type=scenarios.get, metavar="SCENARIO")
     parser.add_argument("--keys", type=int, default=10**6, help="how many there are to draw from; 0 for none")
+    parser.add_argument("--reply-ms", type=float, default=0, help="how long the drain's endpoints take")
+    parser.add_argument("--tenants", type=int, default=1, help="among which the drain's endpoints are shared")
+    parser.add_argument("--https", action="store_true")
     sizes = {"bytes": 250, "endpoints": None, "messages": 400, "rate": 500, "seconds": 20, "workers": 2}
     for name, default in sizes.items():
         parser.add_argument(f"--{name}", type=int, default=default)
