@@ -61,9 +61,9 @@ class Directory:
     def __init__(self, link: Link) -> None:
         self.link = link
         self._known: dict[str, Endpoint] = {}
-        self._look_ups = Batcher[Message, str](self._look_up)
-        self._secrets = Batcher[str, bytes](self._give_secrets)
-        self._reports = Batcher[str, Endpoint](self._report)
+        self._look_ups = Batcher[None](self._look_up)
+        self._secrets = Batcher[bytes](self._give_secrets)
+        self._reports = Batcher[Endpoint](self._report)
 
     def if_fresh(self, id: str, copy: Message, now: float) -> Endpoint | None:
         """Only ever an enabled endpoint that has its secret and is doing well."""
@@ -74,10 +74,13 @@ class Directory:
 
     def expect(self, id: str, copy: Message) -> None:
         """Begins the look-up that the copy will need."""
-        self._look_ups.add_without_waiting(copy, id)
+        if not self.if_fresh(id, copy, monotonic() + FRESH_FOR / 2):
+            self._look_ups.add_without_waiting(id, None)
 
     async def look_up(self, id: str, copy: Message) -> Endpoint | None:
-        await self._look_ups.add(copy, id)
+        await self._look_ups.join(id)
+        if not self.if_fresh(id, copy, monotonic()):
+            await self._look_ups.add(id, None)
         return self._known.get(id)
 
     async def give_secret(self, id: str, sealed: bytes) -> None:
@@ -103,12 +106,8 @@ class Directory:
             batcher.close()
         self.link.close()
 
-    async def _look_up(self, wanted: dict[Message, str]) -> None:
+    async def _look_up(self, asked: dict[str, None]) -> None:
         began = monotonic()
-        # The look-up before this one may have answered some of them.
-        asked = {id for copy, id in wanted.items() if not self.if_fresh(id, copy, began + FRESH_FOR / 2)}
-        if not asked:
-            return
         rows = await self.link.run("endpoints_look_up", list(asked))
         before = {id: self._known.pop(id, None) for id in asked}
         for id in list(self._known)[: MOST_KNOWN // 2] if len(self._known) > MOST_KNOWN else ():

@@ -31,10 +31,11 @@ class FanOut(Destination):
         self._warned: set[str] = set()
 
     async def send_batch(self, messages: Sequence[Message]) -> Sequence[BaseException | None]:
-        left, turn_ends = _small_tenants_first(messages), monotonic() + TURN
+        left, done, turn_ends = _small_tenants_first(messages), 0, monotonic() + TURN
         rest: Exception = Interrupted()
         try:
-            while left and monotonic() < turn_ends:
+            # Out of time, it still finishes the block that it has begun, or a probe would prove nothing.
+            while left and (not done or monotonic() < turn_ends):
                 seqs, ids = [message.seq for message in left], [message.id_text for message in left]
                 [(done, untenanted)] = await self._link.run("endpoints_fan_out", self.name, seqs, ids, STEP)
                 del left[:done]

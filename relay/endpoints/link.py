@@ -15,7 +15,6 @@ from relay.store.database import Database, Row
 
 log = logging.getLogger("relay")
 
-K = TypeVar("K")
 T = TypeVar("T")
 COMPLAIN_EVERY = 10.0
 
@@ -70,40 +69,50 @@ class Link:
                 await database.briefly("endpoints_report_problem", self._subject, redact(cause), fix)
 
 
-class Batcher(Generic[K, T]):
+class Batcher(Generic[T]):
     """Calls `work` once for all that was added since its last call began, with the latest for each name."""
 
-    def __init__(self, work: Callable[[dict[K, T]], Awaitable[None]]) -> None:
+    def __init__(self, work: Callable[[dict[str, T]], Awaitable[None]]) -> None:
         self._work = work
-        self._items: dict[K, T] = {}
+        self._items: dict[str, T] = {}
         self._waiting: list[asyncio.Future[None]] = []
+        self._under_way: tuple[dict[str, T], list[asyncio.Future[None]]] = {}, []
         self._task: asyncio.Task[None] | None = None
 
-    def add(self, name: K, item: T) -> asyncio.Future[None]:
+    def add(self, name: str, item: T) -> asyncio.Future[None]:
         """The result is ready once a call that has the item is over."""
         self.add_without_waiting(name, item)
         self._waiting.append(done := asyncio.get_running_loop().create_future())
         return done
 
-    def add_without_waiting(self, name: K, item: T) -> None:
+    def add_without_waiting(self, name: str, item: T) -> None:
         self._items[name] = item
         if self._task is None or self._task.done():
             self._task = asyncio.create_task(self._run())
 
+    async def join(self, name: str) -> None:
+        """Waits for the call that is under way, if that has the name."""
+        items, waiting = self._under_way
+        if name in items:
+            waiting.append(done := asyncio.get_running_loop().create_future())
+            await done
+
     def close(self) -> None:
         if self._task:
             self._task.cancel()
-        self._items, self._waiting, self._task = {}, [], None
+        self._items, self._waiting, self._under_way, self._task = {}, [], ({}, []), None
 
     async def _run(self) -> None:
         while self._items:
-            items, waiting, self._items, self._waiting = self._items, self._waiting, {}, []
+            items, waiting = self._under_way = self._items, self._waiting
+            self._items, self._waiting = {}, []
             try:
                 await self._work(items)
             except Exception as error:
                 for done in waiting:
                     if not done.done():
                         done.set_exception(error)
+            self._under_way = {}, []
             for done in waiting:
                 if not done.done():
                     done.set_result(None)

@@ -24,7 +24,7 @@ from relay.transactions.pruning import with_pruning
 # Each request to an endpoint that hangs takes a slot. A hundred attempts outlast the default `disable_after`.
 DEFAULTS = {"concurrency": 5000, "timeout": 15, "max_attempts": 100}
 FAN_OUT_TIMEOUT = 3600.0
-"""Never to be reached: each of its statements has a deadline of its own."""
+"""Each of its statements has a deadline. This is for a large message to very many endpoints."""
 MOST_IDLE = 5000
 OTHER_DESCRIPTORS = 256
 

@@ -21,7 +21,8 @@ from relay.worker.settling import BeforeSettle
 
 log = logging.getLogger("relay")
 
-RECORD_EVERY = 0.05
+RECORD_EVERY = 0.04
+"""Finished work may wait for two of these, and is to be recorded within 0.1 s."""
 STALE_AFTER = 0.25
 """A message that has not started by then is handed back, for a worker that can start it."""
 SPARE_IDLES_FOR = 2.0

@@ -1,42 +1,52 @@
 -- Making endpoints' copies of messages. Fanning out and recovering both hold the intake lock, so each sees
 -- all that the other has done, and an endpoint gets a key's messages in their order.
 
--- What all the copies of a logged message have in common. A copy's key is its endpoint's, and then `key_end`.
--- The planner inlines it.
-CREATE OR REPLACE FUNCTION {schema}.as_copy(seq bigint) RETURNS TABLE (
-    created_at timestamptz, id uuid, topic text, priority smallint, expires_at timestamptz,
+-- A route's id. Going on without one would lose messages, or send their copies to every route.
+CREATE OR REPLACE FUNCTION {schema}.required_route(route_name text, OUT found_id integer) LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    found_id := (SELECT id FROM {schema}.route WHERE name = route_name);
+    IF found_id IS NULL THEN
+        RAISE 'route % is not registered', route_name;
+    END IF;
+END $$;
+
+-- Pairs of a logged message and an endpoint, as a row for each message with what all its copies have in common.
+-- `n` gives their order. A copy's key is its endpoint's, and then `key_end`. The planner inlines it.
+CREATE OR REPLACE FUNCTION {schema}.originals(seqs bigint[], endpoints uuid[]) RETURNS TABLE (
+    n bigint, audience uuid[], created_at timestamptz, id uuid, topic text, priority smallint, expires_at timestamptz,
     payload json, payload_bytes bytea, payload_id uuid, payload_size integer, key_end text, headers jsonb
 ) LANGUAGE sql STABLE AS $$
-    SELECT m.created_at, m.id, m.topic, m.priority, m.expires_at, m.payload, m.payload_bytes, m.payload_id, m.payload_size,
-        ':' || CASE WHEN octet_length(m.key) > 900 THEN encode(sha256(convert_to(m.key, 'UTF8')), 'hex') ELSE m.key END,
-        -- A producer's headers are for its own systems, and stay behind.
-        jsonb_strip_nulls(jsonb_build_object(
-            'relay-key', m.key,
-            'traceparent', left(m.headers ->> 'traceparent', 255),
-            'content-type', (
-                SELECT left(min(h.value), 255) FROM jsonb_each_text(m.headers) h WHERE lower(h.key) = 'content-type')))
-    FROM {schema}.message m WHERE m.seq = $1 OFFSET 0
+    SELECT wanted.n, wanted.audience, content.* FROM (
+        SELECT pair.seq, min(pair.n) AS n, array_agg(pair.endpoint) AS audience
+        FROM unnest($1, $2) WITH ORDINALITY pair(seq, endpoint, n) GROUP BY pair.seq
+    ) wanted, LATERAL (
+        SELECT m.created_at, m.id, m.topic, m.priority, m.expires_at, m.payload, m.payload_bytes, m.payload_id, m.payload_size,
+            ':' || CASE WHEN octet_length(m.key) > 900 THEN encode(sha256(convert_to(m.key, 'UTF8')), 'hex') ELSE m.key END,
+            -- A producer's headers are for its own systems, and stay behind.
+            jsonb_strip_nulls(jsonb_build_object(
+                'relay-key', m.key,
+                'traceparent', left(m.headers ->> 'traceparent', 255),
+                'content-type', (
+                    SELECT left(min(h.value), 255) FROM jsonb_each_text(m.headers) h WHERE lower(h.key) = 'content-type')))
+        FROM {schema}.message m WHERE m.seq = wanted.seq OFFSET 0
+    ) content OFFSET 0
 $$;
 
--- Puts in the outbox a copy of each message for one endpoint.
+-- Puts in the outbox a copy of each message for the endpoint in the same place of the other array.
 CREATE OR REPLACE FUNCTION {schema}.enqueue_copies(
-    delivery integer, endpoint_id uuid, one_key boolean, seqs bigint[], keep_expiry boolean
+    delivery integer, seqs bigint[], endpoints uuid[], one_key boolean, keep_expiry boolean
 ) RETURNS void LANGUAGE plpgsql {pinned} AS $$
 DECLARE
     payloads uuid[];
 BEGIN
-    -- Without a route of their own, the copies would go to every route.
-    IF delivery IS NULL THEN
-        RAISE 'the delivery route of endpoint % is not registered', endpoint_id;
-    END IF;
-    PERFORM hold_payloads(seqs);
+    PERFORM hold_payloads(ARRAY(SELECT DISTINCT unnest(seqs)));
     WITH copied AS (
         INSERT INTO outbox (
             created_at, id, only_route, topic, priority, expires_at, key, headers, payload, payload_bytes, payload_id, payload_size)
         SELECT created_at, id, delivery, topic, priority, CASE WHEN keep_expiry THEN expires_at END,
-            endpoint_key(endpoint_id) || CASE WHEN one_key THEN '' ELSE key_end END,
-            headers || jsonb_build_object('tenant', endpoint_id), payload, payload_bytes, payload_id, payload_size
-        FROM unnest(seqs) seq, as_copy(seq) RETURNING payload_id
+            endpoint_key(endpoint) || CASE WHEN one_key THEN '' ELSE key_end END,
+            headers || jsonb_build_object('tenant', endpoint), payload, payload_bytes, payload_id, payload_size
+        FROM originals(seqs, endpoints), unnest(audience) endpoint ORDER BY n RETURNING payload_id
     )
     SELECT array_agg(payload_id) INTO payloads FROM copied WHERE payload_id IS NOT NULL;
     PERFORM share_payloads(payloads);
@@ -53,18 +63,12 @@ DECLARE
     moment timestamptz := clock_timestamp();
     payloads uuid[];
 BEGIN
-    IF delivery IS NULL THEN
-        RAISE 'the delivery route of endpoint % is not registered', endpoints[1];
-    END IF;
     PERFORM hold_payloads(ARRAY(SELECT DISTINCT unnest(seqs)));
     WITH original AS MATERIALIZED (
-        SELECT m.*, n, audience, count(*) OVER (PARTITION BY key_end COLLATE "C") = 1 AND count(*) OVER () >= 4 AS may_be_lone,
+        SELECT *, count(*) OVER (PARTITION BY key_end COLLATE "C") = 1 AND count(*) OVER () >= 4 AS may_be_lone,
             logged_size(coalesce(payload_size, length_of(payload, payload_bytes)), topic,
                 endpoint_key(endpoints[1]) || key_end, headers || jsonb_build_object('tenant', endpoints[1])) AS size
-        FROM (
-            SELECT seq, min(n) AS n, array_agg(endpoint) AS audience
-            FROM unnest(seqs, endpoints) WITH ORDINALITY pair(seq, endpoint, n) GROUP BY seq
-        ) wanted, as_copy(seq) m
+        FROM originals(seqs, endpoints)
     ), copies AS (
         SELECT original.*, each.*, key IS NOT NULL AND (NOT may_be_lone OR EXISTS (
             SELECT FROM owed_on_key(delivery, its_epoch, lane_of(key), ranges_from, spans_from) OFFSET 0)) AS in_order
@@ -110,11 +114,11 @@ END $$;
 CREATE OR REPLACE FUNCTION {schema}.copy_for_endpoints(route_name text, seqs bigint[], endpoints uuid[], one_keys boolean[])
 RETURNS void LANGUAGE plpgsql {pinned} AS $$
 DECLARE
-    delivery integer := delivery_route(route_name);
+    delivery integer := required_route(route_name || '-delivery');
 BEGIN
     IF true = ANY(one_keys) THEN -- such an endpoint may have older copies in the outbox, from version 1
-        PERFORM enqueue_copies(delivery, endpoint, true, array_agg(seq ORDER BY n), keep_expiry => true)
-        FROM unnest(seqs, endpoints, one_keys) WITH ORDINALITY pair(seq, endpoint, one_key, n) WHERE one_key GROUP BY endpoint;
+        PERFORM enqueue_copies(delivery, array_agg(seq), array_agg(endpoint), one_key => true, keep_expiry => true)
+        FROM unnest(seqs, endpoints, one_keys) pair(seq, endpoint, one_key) WHERE one_key;
         SELECT array_agg(seq), array_agg(endpoint) INTO seqs, endpoints
         FROM unnest(seqs, endpoints, one_keys) pair(seq, endpoint, one_key) WHERE NOT one_key;
     END IF;

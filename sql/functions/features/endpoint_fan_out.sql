@@ -29,7 +29,7 @@ CREATE OR REPLACE FUNCTION {schema}.fan_out(
 ) LANGUAGE plpgsql {pinned} AS $$
 DECLARE
     most_in_a_block CONSTANT integer := 8 * step;
-    fanning integer := (SELECT id FROM route WHERE name = route_name);
+    fanning integer := required_route(route_name);
     after_endpoint uuid;
     got record;
 BEGIN
@@ -49,8 +49,9 @@ BEGIN
     WITH wanted AS MATERIALIZED (
         SELECT n, seq, CASE WHEN e.id IS NULL AND coalesce(tenant, '') = '' THEN topic END AS unheard, e.*
         FROM unnest(seqs) WITH ORDINALITY given(seq, n) CROSS JOIN LATERAL (
-            -- If a crash of the server undid an intake, another message may now have this one's place.
-            SELECT topic, tenant_of(headers) AS tenant FROM message WHERE seq = given.seq AND id = ids[n]
+            -- As in `take_receipts`, the message must be the one that the worker means, and still be owed.
+            SELECT topic, tenant_of(headers) AS tenant FROM message
+            WHERE seq = given.seq AND ids[n] = (SELECT * FROM owed_id(fanning, given.seq) LIMIT 1)
                 AND NOT EXISTS (SELECT FROM receipt WHERE route = fanning AND seq = given.seq OFFSET 0) OFFSET 0
         ) m LEFT JOIN LATERAL (
             SELECT id, has_one_key, is_behind FROM endpoint

@@ -1,5 +1,11 @@
 -- Sending one endpoint what it missed, its history, or one message again.
 
+CREATE OR REPLACE FUNCTION {schema}.send_again(e {schema}.endpoint, seqs bigint[]) RETURNS void LANGUAGE plpgsql {pinned} AS $$
+BEGIN
+    PERFORM enqueue_copies(required_route(e.route || '-delivery'), seqs, array_fill(e.id, ARRAY[cardinality(seqs)]),
+        e.has_one_key, keep_expiry => false);
+END $$;
+
 -- Sends an enabled endpoint the next `step` messages that it missed. New ones join those until none is left.
 -- Returns whether there are more.
 CREATE OR REPLACE FUNCTION {schema}.recover_endpoint(endpoint_id uuid, step integer) RETURNS boolean
@@ -61,7 +67,7 @@ BEGIN
     stop := stretch_end(at_seq, upto, 5000);
     seqs := ARRAY(SELECT endpoint_history(endpoint_id, at_seq, stop));
     copied := cardinality(seqs);
-    PERFORM enqueue_copies(delivery_route(route), id, has_one_key, seqs, keep_expiry => false) FROM endpoint WHERE id = endpoint_id;
+    PERFORM send_again(endpoint, seqs) FROM endpoint WHERE id = endpoint_id;
     at_seq := nullif(stop, upto);
 END $$;
 
@@ -100,6 +106,6 @@ BEGIN
         DELETE FROM endpoint_missed WHERE endpoint = e.id AND seq = ANY(seqs) AND NOT resend;
         RETURN 'pending';
     END IF;
-    PERFORM enqueue_copies(delivery, e.id, e.has_one_key, ARRAY[original], keep_expiry => false) WHERE resend;
+    PERFORM send_again(e, ARRAY[original]) WHERE resend;
     RETURN 'sent';
 END $$;

@@ -152,8 +152,9 @@ def endpoint(stage):
 def test_erase_reaches_endpoints_copies_and_what_a_source_could_not_enqueue(stage, admin, endpoint):
     def fan_out(payload, key):
         stage.send(payload, key=key)
-        stage.deliver("hooks")
-        customers.fan_out(stage.db, "hooks", [stage.one("SELECT max(seq) FROM relay.message")])
+        [claim] = stage.claim("hooks")
+        customers.fan_out(stage.db, "hooks", [seq for seq, _ in claim.messages])
+        stage.settle(claim)
 
     stage.db.execute("UPDATE relay.endpoint SET serial = true")  # so that one dead letter holds the others
     for payload, key in [("secret dead", "ann"), ("first", "bob"), ("secret held", "ann"), ("second", "bob")]:

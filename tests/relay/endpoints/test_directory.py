@@ -1,5 +1,7 @@
 """When a worker asks the database about an endpoint."""
 
+import asyncio
+
 from relay.endpoints import directory
 from relay.endpoints.link import Link
 from relay.message import Message
@@ -22,6 +24,7 @@ async def test_one_look_up_serves_a_claim_s_copies_but_no_retry_and_no_later_cop
     [(last,)] = customers.project.db.execute("SELECT max(seq) FROM relay.message")
     known = directory.Directory(link := CountingLink(RelayOptions(database_url=customers.url), "customers"))
     known.expect(id, Message("test", b"1", seq=last - 1))
+    await asyncio.sleep(0)  # so that it is under way
     counts = []
     for seq, attempt in (last - 1, 1), (last, 1), (last, 2), (last + 1, 1):
         assert (await known.look_up(id, Message("test", b"1", seq=seq, attempt=attempt))).id == id

@@ -8,7 +8,13 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from relay.endpoints.fan_out import FanOut
+from relay.endpoints.link import Link
+from relay.endpoints.options import EndpointOptions
 from relay.endpoints.upkeep import FIRST_ID
+from relay.errors import Interrupted
+from relay.message import Message
+from relay.options import RelayOptions, RouteOptions
 from tests.relay.model.machine import ANY_FAULT
 from tests.support.customers import fan_out, fan_out_step
 
@@ -109,6 +115,36 @@ def test_a_message_that_has_taken_another_s_place_in_the_log_is_not_copied(custo
     assert customers.project.count("message WHERE is_copy") == 0
     fan_out(db, "customers", seqs)
     assert customers.project.count("message WHERE is_copy") == 2
+
+
+def test_a_worker_that_wakes_after_the_receipts_are_pruned_copies_nothing(customers):
+    db = customers.project.db
+    add(db, 2)
+    fan_out(db, "customers", seqs := log(db, plain(1)))
+    db.execute("DELETE FROM relay.run")
+    db.execute("SELECT relay.prune_receipts(0, 0, 100)")
+    fan_out(db, "customers", seqs)
+    assert list(map(customers.project.count, ["message WHERE is_copy", "receipt"])) == [2, 0]
+
+
+def test_a_route_that_has_gone_acknowledges_nothing(customers):
+    db = customers.project.db
+    with pytest.raises(psycopg.Error, match="route renamed is not registered"):
+        fan_out(db, "renamed", log(db, plain(1)))
+
+
+async def test_a_turn_that_is_out_of_time_still_finishes_one_block(customers, monkeypatch):
+    """After an outage the route is probed with one message, and stays held back until one is done."""
+    monkeypatch.setattr("relay.endpoints.fan_out.TURN", 0)
+    monkeypatch.setattr("relay.endpoints.fan_out.STEP", 1)
+    db, link = customers.project.db, Link(RelayOptions(database_url=customers.url), "customers")
+    add(db, 10)
+    log(db, plain(2))
+    logged = db.execute("SELECT id::text, seq FROM relay.message ORDER BY seq")
+    batch = [Message("test", b"", id_text=id, seq=seq) for id, seq in logged]
+    first, second = await FanOut("customers", RouteOptions(), EndpointOptions(), link).send_batch(batch)
+    link.close()
+    assert first is None and isinstance(second, Interrupted)
 
 
 def test_progress_is_kept_while_its_message_is_owed_and_no_longer(customers):
