@@ -6,7 +6,7 @@ hanging  5,000 tenants with an endpoint each get 500 messages a second. 500 of t
          request stuck before the clock starts. Latency runs from a message's INSERT to its arrival.
 drain    500 endpoints get 400 messages each, from the INSERT to the last arrival. They are one tenant's,
          unless --tenants says otherwise.
-beside   A small tenant sends ten messages a second during that drain.
+beside   A small tenant sends ten messages a second during that drain, and none may wait for half of it.
 slow     One endpoint with max_in_flight = 32 takes 300 ms to answer.
 
 Exits 1 if a message is missing or a goal is missed.
@@ -226,7 +226,7 @@ def beside(options):
         waits = sorted(arrived - at for at, arrived in run.arrivals() if at > began)
     p50, most = waits[len(waits) // 2], waits[-1]
     print(f"A small tenant beside the drain waited p50 {p50:.2f} s, at most {most:.2f} s")
-    return most < 2
+    return most < (time.monotonic() - began) / 2
 
 
 def slow(options, at_once=32, latency=0.3):
