@@ -67,7 +67,7 @@ class Runners:
         self._loop = asyncio.get_running_loop()
         self._watch: asyncio.TimerHandle | None = None
         self._watched = WatchedTime(LONGEST_GAP)
-        self._busy_seconds = self._busy_since = 0.0
+        self._busy_seconds = self._busy_since = self._blocked_until = 0.0
         self._counted = 0
         self._retired = False
 
@@ -133,6 +133,7 @@ class Runners:
         if not self.active:
             self._busy_since = time.monotonic()
         if self._watch is None:
+            self._watched.look(time.monotonic())
             self._watch = self._loop.call_later(WATCH_EVERY, self._check_deadlines)
         runner = Runner(self.work.name, self._free_slots.pop())
         self.active.add(runner)
@@ -196,10 +197,14 @@ class Runners:
         if self._call.sends and self.work.health.fails_as_a_whole:  # a handler may well take all its time
             soonest = min(filter(None, [deadlines[runner.slot] for runner in self.active]), default=math.inf)
             self.work.health.notice_silence(soonest - self.work.options.timeout, now)
+        if watched >= LONGEST_GAP:
+            self._blocked_until = now
+        # A blocked loop has read no replies. Cancelling a request that did arrive would repeat its message.
+        patience = LONGEST_GAP if self._call.sends and now < self._blocked_until + LONGEST_GAP else 0.0
         for runner, deadline in late:
             runner.overdue = runner.overdue + watched if deadline == runner.missed else 0.0
             runner.missed = deadline
-            if not runner.timed_out:
+            if not runner.timed_out and runner.overdue >= patience:
                 self.interrupt(runner)
             if runner.overdue >= GRACE:
                 self._retire_for(runner)

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import threading
+import time
 
 import pytest
 
@@ -214,6 +215,18 @@ async def test_a_limited_run_has_no_more_in_flight_than_its_width(bench):
     go.set()
     await route.outcomes()
     assert len(seen) == 32
+
+
+async def test_a_send_whose_time_ran_out_in_a_blocked_loop_gets_its_reply_but_a_hung_one_ends(bench):
+    async def send(message):
+        if not message.payload:
+            await asyncio.Event().wait()
+        time.sleep(0.4)  # as a neighbour might
+        await asyncio.sleep(0.001)
+
+    route = bench(send, sends=True, timeout=0.3)
+    hung, _ = route.give(0, 1)
+    assert [outcome.seq for outcome in await route.outcomes()] == [hung.seq]
 
 
 async def test_a_range_of_which_nothing_has_finished_is_split_only_once_it_is_stale(bench):
