@@ -34,6 +34,7 @@ DECLARE
     owned record;
     highest bigint;
 BEGIN
+    LOCK outbox_floor IN ROW EXCLUSIVE MODE; -- before reading it: a REINDEX between that and a write would deadlock
     SELECT seq, log_bytes + size AS bytes INTO newest FROM message ORDER BY seq DESC LIMIT 1;
     repaired := advance('last_seq', greatest(
         newest.seq, (SELECT swept_seq FROM sweep), (SELECT max(epoch_seq) FROM route),

@@ -34,8 +34,9 @@ DECLARE
     got record;
 BEGIN
     PERFORM commit_durably(); -- the worker settles these messages on another connection
-    -- Before the intake lock, or every route's intake could wait for them.
-    LOCK endpoint, endpoint_missed, fan_out_progress, receipt, outbox, large_payload, payload_share IN ROW EXCLUSIVE MODE;
+    -- Before the intake lock, or every route's intake could wait for them. And before any read, as in `claim`.
+    LOCK endpoint, endpoint_missed, fan_out_progress, receipt, outbox, message, run, large_payload, payload_share
+        IN ROW EXCLUSIVE MODE;
     PERFORM pg_advisory_xact_lock(lock_key('intake'));
     IF EXISTS (SELECT FROM endpoint WHERE route = route_name AND serial <> has_one_key) THEN
         PERFORM change_endpoints_order(route_name, seqs);

@@ -15,7 +15,7 @@ DECLARE
     missed bigint[];
     kept bigint[];
 BEGIN
-    LOCK endpoint, endpoint_missed, outbox, large_payload, payload_share IN ROW EXCLUSIVE MODE;
+    LOCK endpoint, endpoint_missed, outbox, message, run, large_payload, payload_share IN ROW EXCLUSIVE MODE;
     -- An operator may be erasing these messages.
     IF NOT await_intake() OR NOT pg_try_advisory_xact_lock_shared(lock_key('routes')) THEN
         RETURN true;
